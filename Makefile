@@ -1,10 +1,13 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+CUDA_TORCH ?= 2.14.1
 TORCHES ?= 2.9.1 2.11.0 2.14.1
 BIN := .venv/bin
 READY := .venv/.ready
+CUDA_READY := .venv-torch-$(CUDA_TORCH)/.ready
+on_simulator = .venv-torch-$(1)/bin/python -m tests.support.simulated .venv-torch-$(1)/bin/pytest tests/gpu tests/simulator
 
-.PHONY: demo lint test test-quick gpu-check bench install-check torch-matrix nsys docs
+.PHONY: demo lint test test-quick test-cuda gpu-check bench install-check torch-matrix nsys docs
 
 demo: $(READY)
 	$(BIN)/diag profile samples/vit.py --backends eager,thunder,compile
@@ -13,27 +16,38 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: $(READY)
-	$(BIN)/pytest -n 2 -m 'not slow and not gpu'
+	$(BIN)/pytest -n 2 -m 'not slow and not gpu and not simulator'
+
+# torch's CUDA build on the simulated GPU: the tests of gpu-check, and those of --simulate.
+test-cuda: $(CUDA_READY)
+	$(call on_simulator,$(CUDA_TORCH)) -n 2 -m 'gpu or simulator'
 
 # With the machine's own Python and torch, so that it needs no network. The tests check no speeds, so they may overlap.
 gpu-check:
-	$(PYTHON) -m pytest -m gpu tests/test_gpu.py $$($(PYTHON) -c 'import xdist; print("-n 6")' 2>/dev/null)
+	$(PYTHON) -m pytest -m gpu tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 6")' 2>/dev/null)
 
 # ONLY=reading,timing runs some of the groups.
-bench: $(READY) .venv-peer/.ready
-	$(BIN)/python -m benchmarks --peer-python .venv-peer/bin/python $(if $(ONLY),--only $(ONLY))
+bench: $(READY) $(CUDA_READY) .venv-peer/.ready
+	$(BIN)/python -m benchmarks --peer-python .venv-peer/bin/python --cuda-python $(dir $(CUDA_READY))bin/python \
+	        $(if $(ONLY),--only $(ONLY))
 
 install-check: $(READY)
 	PYTHON=$(PYTHON) tests/install_check.sh wheel $(TORCH)
-	PYTHON=$(PYTHON) tests/install_check.sh git 2.14.1
+	PYTHON=$(PYTHON) tests/install_check.sh git $(CUDA_TORCH)
+	PYTHON=$(PYTHON) tests/install_check.sh wheel $(CUDA_TORCH) a100
 
+# On PyPI, 2.9.1 is a CUDA 12 build and the later ones are CUDA 13.
 torch-matrix: $(TORCHES:%=.venv-torch-%/.ready)
-	for version in $(TORCHES); do .venv-torch-$$version/bin/pytest -n 2 -m probes || exit; done
+	for version in $(TORCHES); do \
+		.venv-torch-$$version/bin/pytest -n 2 -m 'probes and not gpu and not simulator' || exit; \
+		$(call on_simulator,$$version) -n 2 -m probes || exit; \
+	done
 
 # Nsight Systems, which runs without a GPU. The tests find it here.
 nsys: .tools/nsys
@@ -48,10 +62,10 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-.venv-torch-%/.ready:
+.venv-torch-%/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==$*
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable . pytest pytest-xdist hypothesis
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable . pytest pytest-xdist hypothesis syrupy torchao
 	touch $@
 
 .venv-peer/.ready:

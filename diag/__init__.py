@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from diag.api.existing import analyze, compare, load
     from diag.api.in_script import Capture, capture
     from diag.api.models import check, profile
-    from diag.api.sweeps import sweep
     from diag.errors import DiagError
+    from diag.experiments.sweeps import sweep
     from diag.results import Results
 
 __version__ = "0.1.0"
@@ -20,7 +20,7 @@ _HOMES = {
     "api.existing": ("analyze", "compare", "load"),
     "api.in_script": ("Capture", "capture"),
     "api.models": ("check", "profile"),
-    "api.sweeps": ("sweep",),
+    "experiments.sweeps": ("sweep",),
     "errors": ("DiagError",),
     "results": ("Results",),
 }

@@ -1,13 +1,20 @@
 """What works on this machine, and how to mend the rest."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
+from typing import Any
 
 from msgspec import Struct
 
 from diag.errors import DiagError
+from diag.gpus import GPUS
 from diag.nsys_tool import Nsys
-from diag.recording.backends.registry import BACKENDS, entry_points
+from diag.processes import describe_exit
+from diag.recording.backend_names import BACKENDS, entry_points
+from diag.recording.simulator.environment import simulator_environment
 
 
 class Check(Struct):
@@ -32,38 +39,68 @@ def _with_torch() -> Iterator[Check]:
 
     from diag.recording.backends.context import require
     from diag.recording.backends.torch_compile import cpp_compiler
-    from diag.recording.device import choose_device, device_name
+    from diag.recording.instruments.accelerator import choose_device, device_name
 
     device = choose_device(None)
     yield Check("machine", "torch", True, str(torch.__version__))
-    no_gpu = (
-        "this is a CPU build of torch"
-        if not (torch.version.cuda or torch.version.hip)
-        else "torch sees none; check nvidia-smi"
-    )
-    yield Check("machine", "GPU", device.type == "cuda", device_name(device) if device.type == "cuda" else no_gpu)
+    if device.type == "cuda":
+        problem = _kernel_problem(device)
+        yield Check("machine", "GPU", not problem, problem or f"{device_name(device)}, which ran a kernel")
+    elif torch.version.cuda or torch.version.hip:
+        yield Check("machine", "GPU", False, "torch sees none; check nvidia-smi")
+    else:
+        yield Check("machine", "GPU", False, "this is a CPU build of torch")
     yield Check("machine", "C++ compiler", bool(cpp_compiler()), cpp_compiler() or "install g++, or set CXX")
+    yield _simulator()
     for name, backend in BACKENDS.items():
         try:
             require(name, device)
-            no_graphs = "; on a CPU no graph runs" * (backend.cuda_graphs and device.type != "cuda")
-            yield Check(
-                "backend",
-                name,
-                True,
-                backend.summary + no_graphs + (_thunder(device.type) if "thunder" in name else ""),
-            )
+            detail = backend.summary
+            if backend.cuda_graphs and device.type != "cuda":
+                detail += "; on a CPU no graph runs"
+            if backend.module in ("thunder_jit", "thunder_fx"):
+                detail += _thunder(device.type)
+            yield Check("backend", name, True, detail)
         except DiagError as error:
             yield Check("backend", name, False, str(error))
     for name, entry in entry_points().items():
         yield Check("backend", name, True, f"entry point {entry.value}")
 
 
+def _kernel_problem(device: Any) -> str | None:
+    """torch lists a GPU that is busy, or that its kernels were not built for, like any other."""
+    import torch
+
+    try:
+        answer = (torch.ones(2, device=device) + 1).sum().item()
+    except RuntimeError as error:
+        return f"torch sees it, but a kernel fails: {str(error).strip().splitlines()[0]}"
+    return None if answer == 4 else f"torch sees it, but a kernel gave {answer} for 4"
+
+
+def _simulator() -> Check:
+    try:
+        environment = os.environ | simulator_environment("a100")
+    except DiagError as error:
+        return Check("machine", "simulated GPU", False, str(error))
+    code = "import torch; assert (torch.ones(2, device='cuda') + 1).sum().item() == 4"
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2]
+        return Check(
+            "machine",
+            "simulated GPU",
+            False,
+            f"it was built, but torch {describe_exit(done.returncode)} on it. {last_words}",
+        )
+    return Check("machine", "simulated GPU", True, f"--simulate {', '.join(GPUS)}")
+
+
 def _thunder(device_type: str) -> str:
     from diag.recording.backends.thunder_jit import import_or_explain, nvfuser_warning
 
-    import_or_explain([])
-    warning = device_type == "cuda" and nvfuser_warning()
+    thunder = import_or_explain([])
+    warning = device_type == "cuda" and nvfuser_warning(thunder, [])
     return f". {warning}" if warning else ""
 
 

@@ -2,9 +2,9 @@
 
 from enum import Enum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from diag.results import SCHEMA_VERSION, Outputs, Recommendation, Status, Trial
+from diag.results import SCHEMA_VERSION, Outputs, Recommendation, Setting, Status, Trial
 
 
 class Location(Struct, frozen=True, kw_only=True):
@@ -14,7 +14,7 @@ class Location(Struct, frozen=True, kw_only=True):
     library: str | None = None  # file:line, where the innermost frame is not the user's
 
 
-class Seen(str, Enum):
+class SignalKind(str, Enum):
     """What a probe saw."""
 
     BREAK = "break"
@@ -38,6 +38,27 @@ class Seen(str, Enum):
     OUTPUT_OVERWRITTEN = "output-overwritten"
 
 
+class Probe(str, Enum):
+    """What a probe looks for. The values are saved, and complete the sentence "diag cannot see ..."."""
+
+    GRAPH_BREAKS = "graph breaks"
+    BREAKS_IN_LOOPS = "whether a graph break is in a loop"
+    RECOMPILES = "recompiles"
+    LIMIT_AND_FALLBACKS = "the recompile limit and fallbacks"
+    UNUSED_WRAPPERS = "compiled wrappers that never run"
+    GRAPH_MISSES = "CUDA-graph misses"
+    GRAPH_HAZARDS = "CUDA-graph hazards"
+    MOVED_PARAMETERS = "the line that moves a parameter"
+    CPP_KERNELS = "Inductor's C++ kernels"
+    SOURCE_LINES = "source lines"
+    THUNDER_PROLOGUE = "Thunder's prologue"
+    THUNDER_MISSES = "Thunder's cache misses"
+    THUNDER_MISS_REASONS = "the reasons for Thunder's cache misses"
+    THUNDER_SPLITS = "thunderfx's splits"
+    BACKEND_EFFECT = "whether the backend changed the model"
+    OTHER_PROFILERS = "profilers that the script starts"
+
+
 class Phase(str, Enum):
     SETUP = "setup"
     WARM_UP = "warm-up"
@@ -47,7 +68,7 @@ class Phase(str, Enum):
 
 
 class Signal(Struct, kw_only=True):
-    seen: Seen
+    kind: SignalKind = field(name="seen")
     at: Location = Location()
     text: str = ""
     subject: str = ""  # the function, or what else the signal is about
@@ -57,6 +78,7 @@ class Signal(Struct, kw_only=True):
     per_step: float | None = None
     took_us: float | None = None
     predicted: bool = False
+    static_input_moved: bool = False  # of a re-recording: a parameter or buffer has a new address
 
 
 class GraphCalls(Struct, kw_only=True):
@@ -76,7 +98,11 @@ class Evidence(Struct, kw_only=True):
     status: Status = "ok"
     error: str | None = None
     device: str | None = None
-    on_gpu: bool = False
+    on_gpu: bool = False  # on any accelerator
+    accelerator: str | None = None
+    backend: str | None = None  # None for a script, which chooses for itself
+    fixes: list[str] = []
+    options: dict[str, Setting] = {}
     rank: int | None = None
     environment: dict[str, str] = {}
     first_call_us: float | None = None
@@ -94,19 +120,27 @@ class Evidence(Struct, kw_only=True):
     event_cost_ns: float = 0.0
     launch_cost_ns: float = 0.0
     signals: list[Signal] = []
+    blind_probes: dict[Probe, str] = {}  # each with the reason
     graph_calls: list[GraphCalls] = []
-    asked_for_graphs: bool = False  # the user's own code compiled with CUDA graphs
+    asked_for_graphs: bool = False  # by the backend, or by the user's own code
     predicts_graphs: bool = False
     model_at: Location = Location()
     sources: dict[str, str] = {}  # by file:line
     guards: str | None = None
+    thunder_prologue: bool = False  # the guards are thunder.jit's, and not Dynamo's
     outputs: Outputs | None = None
     peak_memory_bytes: int | None = None
+    fits: bool | None = None  # in the simulated GPU's memory
     metrics: dict[str, float] = {}
     work_per_step: dict[str, float] = {}  # samples, tokens or iterations
     repairs: list[str] = []
     warnings: list[str] = []
     notes: list[str] = []
+
+    @property
+    def is_live(self) -> bool:
+        """Whether diag's probes watched the run. Otherwise there is only somebody's trace."""
+        return self.device is not None
 
 
 class Manifest(Struct, kw_only=True):
@@ -114,9 +148,11 @@ class Manifest(Struct, kw_only=True):
 
     schema_version: int = SCHEMA_VERSION
     command: str
+    command_line: list[str] = []
     target: str
     created: str
-    members: list[str] = []  # subfolders with evidence, in order; empty where ranks add their own
+    # In order. Empty where ranks add their own.
+    evidence_folders: list[str] = field(name="members", default_factory=list)
     interleaved: bool = False
     interrupted: bool = False
     script_status: int | None = None

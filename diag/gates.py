@@ -1,46 +1,86 @@
 """What decides a command's exit status."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 
-from diag.results import Results
+from diag.results import Comparison, CountChange, Results
+from diag.units import count, size
 
-DONE, GATE_TRIPPED, BAD_INPUT, BACKEND_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+DONE, GATE_TRIPPED, BAD_INPUT, NOT_JUDGED, INTERNAL_ERROR, INTERRUPTED = 0, 1, 2, 3, 70, 130
+BACKEND_FAILED = NOT_JUDGED
+MEASURES = ("launches", "syncs", "memory")
 
 
-def tripped_gates(results: Results, fail_on: Collection[str], max_slowdown: float | None = None) -> list[str]:
+class Outcome(Enum):
+    TRIPPED = "gate tripped"
+    NOT_JUDGED = "gate could not be judged"
+    PASSED = "gate passed"  # given only where the pass needs a word
+
+
+Judgement = tuple[Outcome, str]
+
+
+@dataclass(frozen=True)
+class Gates:
+    fail_on: Collection[str] = ()
+    max_slowdown: float | None = None
+    max_increase: Mapping[str, float] = field(default_factory=dict)  # a share, for each of MEASURES
+
+
+def judge(results: Results, gates: Gates) -> list[Judgement]:
+    judgements = list(_judge_findings(results, gates.fail_on))
+    if gates.max_slowdown is not None:
+        for comparison in results.comparisons:
+            judgements += _judge_slowdown(comparison, gates.max_slowdown)
+        if not results.comparisons:
+            judgements.append((Outcome.NOT_JUDGED, "--max-slowdown needs a time on both sides"))
+    for change in results.count_changes:
+        if change.measure in gates.max_increase:
+            judgements += _judge_count(change, gates.max_increase[change.measure])
+    return judgements
+
+
+def _judge_findings(results: Results, codes: Collection[str]) -> Iterator[Judgement]:
     """In a comparison only the candidates' findings count: a fault that the baseline had and lost is no failure."""
-    judged = [run for run in results.runs if run.side != "baseline"]
-    reasons = [
-        f"{run.name} has {code}"
-        for run in judged
-        for code in dict.fromkeys(finding.code for finding in run.findings)
-        if code in fail_on
-    ]
-    for comparison in results.comparisons if max_slowdown is not None else ():
-        assert max_slowdown is not None
-        # The whole interval must clear the limit, so that noise alone cannot trip it.
-        at_least_us = comparison.ci_us[0] if comparison.ci_us else comparison.delta_us
-        if at_least_us > max_slowdown * comparison.baseline_us:
-            basis = "" if comparison.ci_us else " (a point estimate)"
-            slowdown = comparison.delta_us / comparison.baseline_us
-            reasons.append(
-                f"{comparison.candidate} is {slowdown:.1%} slower{basis}, over the limit of {max_slowdown * 100:g}%"
-            )
-    return reasons
+    for run in results.runs:
+        if run.side == "baseline":
+            continue
+        yield from ((Outcome.TRIPPED, f"{run.name} has {code}") for code in dict.fromkeys(codes) if run.has(code))
+        for spot in run.blind_spots:
+            if unseen := [code for code in spot.codes if code in codes]:
+                yield Outcome.NOT_JUDGED, f"{run.name} was not checked for {', '.join(unseen)}: {spot.reason}"
 
 
-def within_noise(results: Results, max_slowdown: float) -> list[str]:
-    """Slowdowns over the limit that the gate lets pass."""
-    return [
-        f"{c.candidate} measured {c.delta_us / c.baseline_us:.1%} slower, but its interval reaches below the limit"
-        for c in results.comparisons
-        if c.ci_us and c.ci_us[0] <= max_slowdown * c.baseline_us < c.delta_us
-    ]
+def _judge_slowdown(comparison: Comparison, limit: float) -> Iterator[Judgement]:
+    name, limit_us = comparison.candidate, limit * comparison.baseline_us
+    slowdown = comparison.delta_us / comparison.baseline_us
+    # The whole interval must clear the limit, so that noise alone cannot trip it.
+    at_least_us = comparison.ci_us[0] if comparison.ci_us else comparison.delta_us
+    if comparison.simulated:
+        yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so gate {name} with --max-increase"
+    elif at_least_us > limit_us:
+        basis = "" if comparison.ci_us else " (a point estimate)"
+        yield Outcome.TRIPPED, f"{name} is {slowdown:.1%} slower{basis}, over the limit of {limit * 100:g}%"
+    elif comparison.delta_us > limit_us:
+        yield Outcome.PASSED, f"{name} measured {slowdown:.1%} slower, but its interval reaches below the limit"
 
 
-def exit_status(results: Results, tripped: list[str]) -> int:
+def _judge_count(change: CountChange, limit: float) -> Iterator[Judgement]:
+    if change.before is None or change.after is None:
+        yield Outcome.NOT_JUDGED, f"{change.baseline} and {change.candidate} have no like figures for {change.measure}"
+    elif change.after > change.before * (1 + limit) + 1e-9:
+        show = size if change.measure == "memory" else count
+        rise = f"from {show(change.before)} to {show(change.after)}"
+        yield Outcome.TRIPPED, f"{change.candidate}'s {change.measure} rose {rise}, by over {limit * 100:g}%"
+
+
+def exit_status(results: Results, judgements: list[Judgement]) -> int:
+    outcomes = {outcome for outcome, _ in judgements}
     if results.interrupted:
         return INTERRUPTED
-    if tripped:
+    if Outcome.TRIPPED in outcomes:
         return GATE_TRIPPED
+    if Outcome.NOT_JUDGED in outcomes:
+        return NOT_JUDGED
     return BACKEND_FAILED if any(run.status != "ok" for run in results.runs) else DONE

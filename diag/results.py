@@ -3,6 +3,7 @@
 Fields may be added, with defaults. None may be renamed or removed: saved runs must keep opening.
 """
 
+from importlib import import_module
 from typing import Literal
 
 from msgspec import Struct, field
@@ -12,6 +13,8 @@ PARTS = ("kernel", "communication", "memory", "launch", "host", "unknown")
 Status = Literal["ok", "failed", "unavailable"]
 Basis = Literal["observed", "predicted"]
 Verdict = Literal["faster", "slower", "same"]
+Setting = str | int | float | bool | None
+SAME_WITHIN = 0.03  # identical processes differ by about this much, from memory layout alone
 
 
 class Timing(Struct, kw_only=True):
@@ -40,6 +43,7 @@ class Parts(Struct, kw_only=True):
 class Traced(Parts, kw_only=True):
     steps: int = 0
     steps_from: str = ""
+    is_steps: bool = True  # False where the one window is the whole trace
     typical_us: list[float] = []  # wall time of each step behind Run.step
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 
@@ -92,6 +96,37 @@ class Finding(Struct, kw_only=True):
     cost_us: float | None = None
     message: str = ""
     fix: str = ""
+    cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
+
+
+class BlindSpot(Struct, kw_only=True):
+    """Findings that could not be looked for, so that their absence proves nothing."""
+
+    codes: list[str]
+    reason: str
+
+
+class Counts(Struct, kw_only=True):
+    """Per step, over all of the run's devices."""
+
+    launches: float = 0.0
+    kernels: float = 0.0
+    syncs: float = 0.0
+    copies_to_device: float = 0.0
+    copies_to_host: float = 0.0
+
+
+class Transfer(Struct, kw_only=True):
+    """One line's syncs or host-device copies of one kind."""
+
+    kind: Literal["to host", "to device", "sync"]
+    operator: str
+    per_step: float
+    bytes: float = 0.0
+    blocks: bool = True  # the host waits for the device
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
 
 
 class Prediction(Struct, kw_only=True):
@@ -104,6 +139,9 @@ class Prediction(Struct, kw_only=True):
     file: str | None = None
     line: int | None = None
 
+    def is_worthwhile(self) -> bool:
+        return self.gain_us >= SAME_WITHIN * (self.step_us + self.gain_us)
+
 
 class Row(Struct, kw_only=True):
     """A kernel, operator, module or source line, for one step."""
@@ -112,6 +150,7 @@ class Row(Struct, kw_only=True):
     count: float
     kernel_us: float
     host_us: float | None = None
+    launches: float | None = None
 
 
 class RangeRow(Parts, kw_only=True):
@@ -158,7 +197,7 @@ class Lane(Struct):
     spans: list[tuple[float, float, int, int]]  # start µs, duration µs, label index, class index
 
 
-class Picture(Struct, kw_only=True):
+class StepTimeline(Struct, kw_only=True):
     """One typical step, ready to draw."""
 
     wall_us: float
@@ -168,12 +207,20 @@ class Picture(Struct, kw_only=True):
     thinned: int = 0
 
 
+Picture = StepTimeline  # its name in the first release
+
+
 class Run(Struct, kw_only=True):
     name: str
     status: Status = "ok"
     error: str | None = None
     device: str | None = None
-    on_gpu: bool = False
+    on_gpu: bool = False  # on any accelerator
+    accelerator: str | None = None  # cuda, xpu, mtia or mps; cuda includes ROCm
+    simulated: bool = False  # no kernel ran, so times are the host's alone
+    backend: str | None = None
+    fixes: list[str] = []  # applied by --try-fixes
+    options: dict[str, Setting] = {}
     rank: int | None = None
     side: Literal["baseline", "candidate"] | None = None  # in `diag compare`
     trace: str | None = None  # relative to the run folder where it lies inside it
@@ -182,6 +229,7 @@ class Run(Struct, kw_only=True):
     step: Step | None = None
     bound: str | None = None
     findings: list[Finding] = []
+    blind_spots: list[BlindSpot] = []
     predictions: list[Prediction] = []
     floor_us: float | None = None
     replayed_us: float | None = None  # the step as the dependency model replays it, unchanged
@@ -192,17 +240,20 @@ class Run(Struct, kw_only=True):
     lines: list[Row] = []
     ranges: list[RangeRow] = []
     gaps: list[Gap] = []
+    counts: Counts | None = None
+    transfers: list[Transfer] = []
     guards: str | None = None  # what the guard time consists of
     cuda_graphs: CudaGraphs | None = None
     outputs: Outputs | None = None
     peak_memory_bytes: int | None = None
+    fits: bool | None = None  # in the simulated GPU's memory
     metrics: dict[str, float] = {}
     components_us: dict[str, float] = {}
     environment: dict[str, str] = {}
     repairs: list[str] = []
     warnings: list[str] = []  # shown before everything else
     notes: list[str] = []
-    picture: Picture | None = None  # saved beside the JSON document, not in it
+    picture: StepTimeline | None = None  # saved beside the JSON document, not in it
 
     def time_us(self) -> float | None:
         """The best figure for one step: unprofiled where there is one."""
@@ -213,6 +264,9 @@ class Run(Struct, kw_only=True):
     def samples_us(self) -> list[float]:
         """The measurements behind time_us()."""
         return self.timing.rounds_us if self.timing else self.traced.typical_us if self.traced else []
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings)
 
 
 class Cause(Struct, kw_only=True):
@@ -235,8 +289,10 @@ class Change(Struct, kw_only=True):
 class Comparison(Struct, kw_only=True):
     baseline: str
     candidate: str
-    speedup: float
+    speedup: float | None  # None where a side is simulated
     verdict: Verdict
+    conclusive: bool = True  # False where the data cannot tell
+    simulated: bool = False  # the times are the host's alone
     delta_us: float
     baseline_us: float
     candidate_us: float
@@ -250,6 +306,16 @@ class Comparison(Struct, kw_only=True):
     new_findings: list[Finding] = []
     gone_findings: list[Finding] = []
     warnings: list[str] = []
+
+
+class CountChange(Struct, kw_only=True):
+    """Launches, syncs or peak memory on both sides of `diag compare`. None where a side lacks the figure."""
+
+    baseline: str
+    candidate: str
+    measure: Literal["launches", "syncs", "memory"]
+    before: float | None
+    after: float | None
 
 
 class Trial(Struct, kw_only=True):
@@ -292,6 +358,9 @@ class Cell(Struct, kw_only=True):
     problem: str | None = None
     metrics: dict[str, float] = {}
     folder: str | None = None
+    simulated: bool = False
+    counts: Counts | None = None
+    fits: bool | None = None
 
 
 class Curve(Struct, kw_only=True):
@@ -323,28 +392,28 @@ class Results(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     diag_version: str = ""
     command: str = ""
+    command_line: list[str] = []  # empty for a call of the Python API
     target: str = ""
     created: str = ""
     folder: str | None = None
     interrupted: bool = False
     runs: list[Run]
     comparisons: list[Comparison] = []
+    count_changes: list[CountChange] = []
     trials: list[Trial] = []
     tried_fixes: bool = False
     recommendation: Recommendation | None = None
     sweep: Sweep | None = None
     script_status: int | None = None
+    warnings: list[str] = []  # about the runs together
     notes: list[str] = []
 
+    # The reports depend on these records, so they are looked up only when one is asked to show itself.
     def __str__(self) -> str:
-        from diag.report.terminal import as_text
-
-        return as_text(self)
+        return import_module("diag.report.terminal").as_text(self)
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        from diag.report.page import notebook_frame
-
-        return notebook_frame(self)
+        return import_module("diag.report.page").notebook_frame(self)

@@ -11,20 +11,23 @@ from typing import TypeVar
 import msgspec
 
 from diag.errors import DiagError
-from diag.results import SCHEMA_VERSION, Picture, Results
+from diag.evidence import Evidence, Manifest
+from diag.invocation import command_line
+from diag.results import SCHEMA_VERSION, Results, StepTimeline
+from diag.upgrades import upgrade_evidence, upgrade_results
 
 RESULTS = "results.json"
 MANIFEST = "run.json"
 EVIDENCE = "evidence.json"
-PICTURES = "timelines.json"
+TIMELINES = "timelines.json"
 REPORT_PAGE = "report.html"
 REPORT_MARKDOWN = "report.md"
 LOG = "worker.log"
 TRACE = "trace.json.gz"
 STACKS = "stacks.json.gz"
-MEMBERS = "runs"
+EVIDENCE_FOLDERS = "runs"
 DEFAULT_ROOT = Path("diag-runs")
-_OURS = (RESULTS, MANIFEST, PICTURES, REPORT_PAGE, REPORT_MARKDOWN, MEMBERS)
+_OURS = (RESULTS, MANIFEST, TIMELINES, REPORT_PAGE, REPORT_MARKDOWN, EVIDENCE_FOLDERS)
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
@@ -35,6 +38,10 @@ def slug(text: str) -> str:
 
 def now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def new_manifest(command: str, target: str) -> Manifest:
+    return Manifest(command=command, command_line=command_line(), target=target, created=now())
 
 
 def check_free(out: PathLike | None) -> None:
@@ -126,21 +133,18 @@ def is_results_file(path: Path) -> bool:
 def load_results(path: Path) -> Results:
     """From a results file, or from the folder that holds one."""
     file = path / RESULTS if path.is_dir() else path
-    results = load(file, Results)
-    if file.name == RESULTS and (file.parent / PICTURES).exists():
-        for run, picture in zip(results.runs, load(file.parent / PICTURES, list[Picture | None]), strict=False):
+    results = upgrade_results(load(file, Results))
+    if file.name == RESULTS and (file.parent / TIMELINES).exists():
+        for run, picture in zip(results.runs, load(file.parent / TIMELINES, list[StepTimeline | None]), strict=False):
             run.picture = picture
     return results
 
 
-def publish(results: Results, folder: Path) -> Results:
-    """Write the results and their reports into the run folder."""
-    from diag.report.markdown import as_markdown
-    from diag.report.page import as_page
+def load_evidence(folder: Path) -> Evidence:
+    return upgrade_evidence(load(folder / EVIDENCE, Evidence))
 
+
+def save_results(results: Results, folder: Path) -> None:
     results.folder = str(folder)
     write_atomically(folder / RESULTS, document(results))
-    write_atomically(folder / PICTURES, msgspec.json.encode([run.picture for run in results.runs]))
-    write_atomically(folder / REPORT_MARKDOWN, as_markdown(results))
-    write_atomically(folder / REPORT_PAGE, as_page(results))
-    return results
+    write_atomically(folder / TIMELINES, msgspec.json.encode([run.picture for run in results.runs]))

@@ -27,7 +27,9 @@ def size(n_bytes: float | None) -> str:
         return "-"
     if n_bytes >= 1e9:
         return f"{n_bytes / 1e9:.1f} GB"
-    return f"{n_bytes / 1e6:.0f} MB" if n_bytes >= 1e6 else f"{n_bytes / 1e3:.0f} KB"
+    if n_bytes >= 1e6:
+        return f"{n_bytes / 1e6:.0f} MB"
+    return f"{n_bytes / 1e3:.0f} KB" if n_bytes >= 1e3 else f"{n_bytes:.0f} B"
 
 
 def printable(text: str) -> str:

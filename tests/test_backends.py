@@ -12,7 +12,7 @@ import torch
 import diag
 from diag.recording.options import Options
 from diag.recording.targets import load_target
-from diag.recording.workload import Loop
+from diag.recording.worker.loop import Loop
 from tests.support.handmade import codes
 from tests.support.running import SAMPLES, TINY, cli_json, write
 

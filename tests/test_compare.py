@@ -10,7 +10,8 @@ import diag
 from diag import store
 from diag.analysis import stats
 from diag.analysis.compare import compare_runs
-from diag.diagnose.run import add_comparison, diagnose_run, new_results
+from diag.diagnose.across_runs import add_comparison, new_results
+from diag.diagnose.run import diagnose_run
 from diag.evidence import Evidence
 from tests.support.handmade import codes, gpu_bound, host_bound, steady
 from tests.support.running import cli, cli_json

@@ -2,8 +2,8 @@
 
 import pytest
 
+from diag.analysis.device_view import views
 from diag.analysis.steps import Steps
-from diag.analysis.view import views
 from diag.analysis.windows import StepChoice
 from diag.diagnose.run import diagnose_run
 from diag.evidence import Evidence

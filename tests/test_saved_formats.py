@@ -9,7 +9,7 @@ import pytest
 
 import diag
 from diag import store
-from diag.report.spreadsheet import append_cells
+from diag.export.spreadsheet import append_cells
 from tests.support.handmade import only
 
 pytestmark = pytest.mark.parametrize("saved", sorted(Path(__file__).with_name("saved").iterdir()), ids=lambda p: p.name)

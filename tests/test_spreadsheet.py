@@ -8,8 +8,8 @@ import pytest
 
 from diag import DiagError
 from diag.analysis.curves import curves_and_crossings
-from diag.diagnose.run import new_results
-from diag.report.spreadsheet import COLUMNS, append_cells
+from diag.diagnose.across_runs import new_results
+from diag.export.spreadsheet import COLUMNS, append_cells
 from diag.results import Cell, HostThread, Results, Run, Step, Sweep, Timing
 
 FILE = Path("sweep.csv")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from diag import DiagError
-from diag.recording.backends.registry import parse_backend
+from diag.recording.backend_names import parse_backend
 from diag.recording.options import MAX_CYCLE, Options
 from diag.recording.targets import load_target
-from diag.recording.workload import Loop
+from diag.recording.worker.loop import Loop
 from tests.support.running import write
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diag
-from diag.trace import source
+from diag.trace import byte_stream
 from tests.support.handmade import Trace, codes, host_bound, steady
 from tests.support.running import cli, cli_json
 
@@ -57,11 +57,11 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("piece_bytes", [source.PIECE_BYTES, 512])
+@pytest.mark.parametrize("piece_bytes", [byte_stream.PIECE_BYTES, 512])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_spelling_gives_the_same_result(spelling, piece_bytes, monkeypatch):
     expected = TRACE.run()
-    monkeypatch.setattr(source, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(byte_stream, "PIECE_BYTES", piece_bytes)
     run = analyze(SPELLINGS[spelling], "naïve 跟踪.txt")
     assert (run.traced, run.step, codes(run)) == (expected.traced, expected.step, codes(expected))
 

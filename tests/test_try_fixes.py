@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 import diag
-from diag.api.trials import _judge
-from diag.recording.fixes import FIXES, fixes_for, lines_to_paste
+from diag.experiments.choice_of_fixes import fixes_for, lines_to_paste
+from diag.experiments.trials import _judge
+from diag.recording.fixes import FIXES
 from diag.results import Comparison, Finding, Outputs, Run, Trial
 from tests.support.running import TINY, write
 

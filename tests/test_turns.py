@@ -2,7 +2,7 @@
 
 import pytest
 
-from diag.recording import timing
+from diag.recording.worker import timing
 
 
 class SpinningClock:

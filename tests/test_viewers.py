@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import diag
-from diag.api import view
+from diag.api import viewers
 from tests.support.handmade import gpu_bound, host_bound, steady
 from tests.support.running import DIAG, TINY, real_trace, wait_until, write
 
@@ -110,7 +110,7 @@ def test_plain_tensorboard_finds_our_tab():
 
 def test_the_plugin_reads_each_backend_of_a_live_run():
     diag.profile(write("tiny.py", TINY), backends="eager,eager", rounds=2, device="cpu", out="run")
-    with view.tensorboard(Path("run")) as server:
+    with viewers.tensorboard(Path("run")) as server:
         for run in ("eager", "eager-2"):
             assert operator_table(server, run)["aten::linear"]["calls"] >= 64
 
@@ -119,7 +119,7 @@ def test_the_plugin_gives_operators_their_gpu_time_on_a_real_cuda_trace():
     trace = real_trace("toyblock_h100_eager")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     on_gpu_us = sum(event["dur"] for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"))
-    with view.tensorboard(trace) as server:
+    with viewers.tensorboard(trace) as server:
         rows = operator_table(server, "toyblock_h100_eager").values()
     assert sum(row["device_self_duration"] for row in rows) == pytest.approx(on_gpu_us, rel=0.01)
 
@@ -127,7 +127,7 @@ def test_the_plugin_gives_operators_their_gpu_time_on_a_real_cuda_trace():
 def test_the_perfetto_copy_adds_gap_causes_and_findings_and_keeps_the_original():
     trace = host_bound()
     original = trace.write(Path("trace.json"))
-    (copy,) = view.write_perfetto(original)
+    (copy,) = viewers.write_perfetto(original)
     events = json.loads(gzip.decompress(copy.read_bytes()))["traceEvents"]
     added = [event for event in events if event.get("cat") == "diag"]
     assert events[: len(trace.events)] == trace.events

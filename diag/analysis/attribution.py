@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diag.analysis.device_view import DeviceView
 from diag.analysis.host import host_classes
 from diag.analysis.intervals import Intervals
-from diag.analysis.view import View
-from diag.trace.names import KERNEL_PREFIX, LAUNCH_ROLES, OpKind, Role
+from diag.trace.names import KERNEL_PREFIX, OpKind, Role
 from diag.trace.timeline import Ints, Mask
 
 # A launched operation starts within microseconds. Past this, something that the trace does not show holds it.
@@ -35,11 +35,11 @@ class Attribution:
         return (self.parts["launch"] - self.queued) | self.parts["host"]
 
 
-def attribute(view: View) -> Attribution:
-    return _attribute_gpu(view) if view.on_gpu else _attribute_cpu(view)
+def attribute(view: DeviceView) -> Attribution:
+    return _attribute_accelerator(view) if view.is_asynchronous else _attribute_cpu(view)
 
 
-def _attribute_gpu(view: View) -> Attribution:
+def _attribute_accelerator(view: DeviceView) -> Attribution:
     ops, last = view.ops, view.extent[1]
     kernel, communication, memory = (Intervals.of(ops.start[ops.kind == k], ops.end[ops.kind == k]) for k in OpKind)
     gaps = _gaps(view)
@@ -59,7 +59,7 @@ def _attribute_gpu(view: View) -> Attribution:
     return Attribution(parts, queued, host_classes(view, Intervals.of(), Intervals.of()), gaps)
 
 
-def _gaps(view: View) -> Gaps:
+def _gaps(view: DeviceView) -> Gaps:
     ops = view.ops
     # Of operations that start together, the one launched first ends the gap.
     order = np.lexsort((np.where(ops.launch >= 0, view.launch_start, np.iinfo(np.int64).max), ops.start))
@@ -75,7 +75,7 @@ def _gaps(view: View) -> Gaps:
     return Gaps(start, ops.start[op], op, queued)
 
 
-def _attribute_cpu(view: View) -> Attribution:
+def _attribute_cpu(view: DeviceView) -> Attribution:
     whole, nothing = Intervals.of([view.extent[0]], [view.extent[1]]), Intervals.of()
     elsewhere = view.time_in(Role.DATALOADER, Role.GUARD, Role.COMPILE, Role.PROFILER)
     kernel = view.time_in(Role.COMPUTE) - elsewhere
@@ -83,7 +83,7 @@ def _attribute_cpu(view: View) -> Attribution:
     unseen = view.time_in(Role.OPAQUE)
     if not any("cpp_" in name or name.startswith(KERNEL_PREFIX) for name in view.timeline.names):
         unseen |= view.time_in(Role.GRAPH_CALL)  # Inductor's C++ kernels leave no event unless they are labelled
-    blind = len(view.events(*LAUNCH_ROLES)) or not view.timeline.has_operators
+    blind = view.unseen_device or not view.timeline.has_operators
     if blind:  # the work was done where this trace did not look
         kernel, unseen = nothing, whole
     communication = collectives - kernel - elsewhere

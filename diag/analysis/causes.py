@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from diag.analysis.device_view import DeviceView
 from diag.analysis.host import blocking_calls
 from diag.analysis.intervals import Intervals
 from diag.analysis.steps import Steps
@@ -16,11 +17,20 @@ def user_syncs(steps: Steps) -> Ints:
     """Blocking calls in typical steps that some later launch waits behind. Never diag's own."""
     view, host = steps.view, steps.view.host
     launches = view.events(*LAUNCH_ROLES)
-    if not view.on_gpu or not len(launches):
+    if not view.is_asynchronous or not len(launches):
         return np.empty(0, dtype=np.int64)
     calls = steps.during(blocking_calls(view))
-    between = (host.start[calls] >= host.start[launches[0]]) & (host.end[calls] <= host.start[launches[-1]])
-    return calls[between & ~(view.time_in(Role.OWN_SYNC) | steps.warm_up).holds(host.start[calls])]
+    # In a stranger's trace, a sync at either end only brackets the recording. In diag's own, the loop goes on.
+    if names.STEP not in view.timeline.names:
+        calls = calls[(host.start[calls] >= host.start[launches[0]]) & (host.end[calls] <= host.start[launches[-1]])]
+    return calls[~(view.time_in(Role.OWN_SYNC) | steps.warm_up).holds(host.start[calls])]
+
+
+def distinct_waits(view: DeviceView, syncs: Ints) -> Ints:
+    """A blocking copy and the sync that follows it in the same operator are one wait."""
+    operator = view.enclosing(syncs, view.events(*OPERATOR_ROLES))
+    is_copy = view.host.role[syncs] != Role.SYNC
+    return syncs[~(is_copy & (operator >= 0) & np.isin(operator, operator[~is_copy]))]
 
 
 def sync_costs_ns(steps: Steps, syncs: Ints) -> Ints:

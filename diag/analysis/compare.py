@@ -4,18 +4,35 @@ import math
 
 from diag.analysis import stats
 from diag.analysis.steps import host_limits
-from diag.results import Cause, Change, Comparison, Finding, Row, Run, Step
+from diag.results import SAME_WITHIN, Cause, Change, Comparison, CountChange, Finding, Row, Run, Step
 from diag.units import count, duration
 
 KERNEL_CHANGE = 0.1  # single kernels vary by a few percent between runs
 MAX_CHANGES = 100
 _MUST_MATCH = ("device", "torch", "cuda", "inputs", "dtype", "threads", "task", "tf32", "transformers", "python")
+_OPTIONS_THAT_MATTER = (
+    "dtype",
+    "sync",
+    "seed",
+    "batch_size",
+    "seq_len",
+    "task",
+    "tf32",
+    "mark_step",
+    "padded",
+    "new_tokens",
+    "static_cache",
+    "pipeline",
+    "inference_steps",
+    "image_size",
+    "step",
+)
 
 
-def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_session: bool = True) -> Comparison | None:
+def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_command: bool = True) -> Comparison | None:
     warnings = []
     before, after = baseline.time_us(), candidate.time_us()
-    if not before or not after:
+    if not before or not after or baseline.simulated != candidate.simulated:
         return None
     delta = after - before
     interval = stats.difference_interval(baseline.samples_us(), candidate.samples_us(), delta, paired)
@@ -23,31 +40,38 @@ def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_sessi
         warnings.append("One side has a single window, so there is no interval: this is a point estimate.")
     if bool(baseline.timing) != bool(candidate.timing):
         warnings.append("One side was timed without a profiler and the other only traced, which adds host time.")
-    if not same_session:
-        warnings += _differences(baseline, candidate)
+    if not same_command:
+        warnings += differences(baseline, candidate)
     drifted = paired and not stats.rounds_differ(baseline.samples_us(), candidate.samples_us())
     comparison = Comparison(
         baseline=baseline.name,
         candidate=candidate.name,
-        speedup=before / after,
+        speedup=None if candidate.simulated else before / after,
+        conclusive=not candidate.simulated,
+        simulated=candidate.simulated,
         verdict="same" if drifted else stats.verdict(before, delta, interval),
         delta_us=delta,
         baseline_us=before,
         candidate_us=after,
         ci_us=interval,
         causes=[Cause(name="residual", delta_us=delta, detail="one side has no trace")],
-        kernels=_changes(baseline.kernels, candidate.kernels),
-        operators=_changes(baseline.operators, candidate.operators),
-        modules=_changes(baseline.modules, candidate.modules) if baseline.modules and candidate.modules else [],
         new_findings=_only_in(candidate, baseline),
         gone_findings=_only_in(baseline, candidate),
         warnings=warnings,
     )
+    if not candidate.simulated:
+        comparison.kernels = _changes(baseline.kernels, candidate.kernels)
+        comparison.operators = _changes(baseline.operators, candidate.operators)
+        if baseline.modules and candidate.modules:
+            comparison.modules = _changes(baseline.modules, candidate.modules)
     if baseline.step and candidate.step:
-        on_host = all(run.on_gpu and run.step and host_limits(run.step) for run in (baseline, candidate))
+        on_host = candidate.simulated or all(
+            run.on_gpu and run.step and host_limits(run.step) for run in (baseline, candidate)
+        )
         comparison.view = "host" if on_host else "device"
         comparison.causes = _causes(baseline.step, candidate.step, delta, on_host, candidate.guards, baseline.guards)
-        comparison.summary = _summary(baseline.step, candidate.step, comparison, candidate.on_gpu)
+        if not candidate.simulated:
+            comparison.summary = _summary(baseline.step, candidate.step, comparison, candidate.on_gpu)
     return comparison
 
 
@@ -70,7 +94,7 @@ def _causes(
         "launch": f"{count(abs(launches))} {'more' if launches > 0 else 'fewer'} launch calls"
         if round(launches)
         else "",
-        "kernel": f"{count(a.kernels)} kernels a step became {count(b.kernels)}" if a.kernels != b.kernels else "",
+        "kernel": f"{count(a.kernels)} kernels per step became {count(b.kernels)}" if a.kernels != b.kernels else "",
         "guards": (new_guards if after["guards"] > before["guards"] else old_guards) or "",
         "waiting": "the host waits for the device",
         "unknown": "time that the trace does not explain",
@@ -91,7 +115,7 @@ def _summary(a: Step, b: Step, comparison: Comparison, on_gpu: bool) -> str:
     sentences = []
     kernels = b.kernel_us - a.kernel_us
     idle = b.launch_us + b.host_us - a.launch_us - a.host_us
-    if comparison.verdict != "same" and a.kernel_us and abs(kernels) < stats.SAME_WITHIN * a.kernel_us:
+    if comparison.verdict != "same" and a.kernel_us and abs(kernels) < SAME_WITHIN * a.kernel_us:
         sentences.append(f"Kernel time is unchanged ({duration(a.kernel_us)} against {duration(b.kernel_us)}).")
         if idle / comparison.delta_us > 0.7:
             which = "launch and host" if on_gpu else "host"
@@ -131,13 +155,43 @@ def _only_in(run: Run, other: Run) -> list[Finding]:
     return [finding for finding in run.findings if (finding.code, finding.source) not in known]
 
 
-def _differences(baseline: Run, candidate: Run) -> list[str]:
-    a, b = (run.environment | ({"device": run.device} if run.device else {}) for run in (baseline, candidate))
+def differences(baseline: Run, candidate: Run) -> list[str]:
+    """What else changed between two commands, of all that both of them recorded."""
+    a, b = _circumstances(baseline), _circumstances(candidate)
+    return [f"The runs differ in {key}: {a[key]} against {b[key]}." for key in a if b.get(key, a[key]) != a[key]]
+
+
+def _circumstances(run: Run) -> dict[str, object]:
     keys = (*_MUST_MATCH, "cuda_runtime_version", "cuda_driver_version")
+    found: dict[str, object] = {"sync": run.timing.sync} if run.timing else {}
+    for key in run.options.keys() & _OPTIONS_THAT_MATTER:
+        found[key] = "the default" if run.options[key] is None else run.options[key]
+    found |= {key: run.environment[key] for key in keys if key in run.environment}
+    if run.device:
+        found["device"] = run.device
+    return dict(sorted(found.items()))
+
+
+def count_changes(baseline: Run, candidate: Run) -> list[CountChange]:
+    """A figure is left out where the two sides do not mean the same by it."""
+    same_kind = (baseline.simulated, baseline.on_gpu) == (candidate.simulated, candidate.on_gpu)
+
+    def figure(run: Run, measure: str) -> float | None:
+        if not same_kind:
+            return None
+        if measure == "memory":
+            return run.peak_memory_bytes
+        return getattr(run.counts, measure) if run.counts else None
+
     return [
-        f"The runs differ in {key}: {a[key]} against {b[key]}."
-        for key in keys
-        if a.get(key, b.get(key)) != b.get(key, a.get(key))
+        CountChange(
+            baseline=baseline.name,
+            candidate=candidate.name,
+            measure=measure,
+            before=figure(baseline, measure),
+            after=figure(candidate, measure),
+        )
+        for measure in ("launches", "syncs", "memory")
     ]
 
 

@@ -60,7 +60,7 @@ def corrected(steps: Steps, step: Step, event_cost_ns: float, launch_cost_ns: fl
 def _delays_the_device(steps: Steps, times: np.ndarray) -> np.ndarray | bool:
     """Host time delays the device only where the device ends up waiting for the next launch."""
     view, gaps = steps.view, steps.attribution.gaps
-    if not view.on_gpu:
+    if not view.is_asynchronous:
         return True
     launches = distinct(view.launch_start)
     awaited = np.isin(launches, view.launch_start[gaps.op[~gaps.queued]])

@@ -13,7 +13,7 @@ _DEVICE_PARTS = ("kernel", "memory", "communication")
 def curves_and_crossings(cells: list[Measured]) -> tuple[list[Curve], list[Crossing]]:
     lines: dict[tuple[int | None, str | None, str], dict[int, Run]] = defaultdict(dict)
     for cell, run in cells:
-        if cell.batch_size and run.timing:
+        if cell.batch_size and run.timing and not run.simulated:
             lines[cell.seq_len, cell.dtype, cell.backend][cell.batch_size] = run
     curves = [_curve(*key, dict(sorted(runs.items()))) for key, runs in lines.items()]
     crossings = []

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import Intervals
-from diag.analysis.view import View
 from diag.trace import names
 from diag.trace.names import LAUNCH_ROLES, OPERATOR_ROLES, Role
 from diag.trace.timeline import Ints, distinct
@@ -12,7 +12,7 @@ from diag.trace.timeline import Ints, distinct
 LAZY_LOAD_NS = 1_000_000
 
 
-def blocking_calls(view: View) -> Ints:
+def blocking_calls(view: DeviceView) -> Ints:
     """Calls in which the host waits for the device, diag's own included."""
     ops = view.ops
     copies = ops.launch[view.timeline.names_where(names.BLOCKING_COPY)[ops.name] & (ops.launch >= 0)]
@@ -20,7 +20,7 @@ def blocking_calls(view: View) -> Ints:
     return distinct(np.concatenate([view.events(Role.SYNC), copies, view.named(view.events(Role.LAUNCH), plain)]))
 
 
-def module_loading(view: View) -> Intervals:
+def module_loading(view: DeviceView) -> Intervals:
     ops = view.ops
     first_use = np.unique(ops.name, return_index=True)[1]
     first_use = first_use[(ops.launch[first_use] >= 0) & (ops.kind[first_use] != names.OpKind.MEMORY)]
@@ -31,7 +31,7 @@ def module_loading(view: View) -> Intervals:
     return view.time_in(Role.MODULE_LOAD) | Intervals.of(starts[slow], ends[slow])
 
 
-def host_classes(view: View, compute: Intervals, unseen: Intervals) -> dict[str, Intervals]:
+def host_classes(view: DeviceView, compute: Intervals, unseen: Intervals) -> dict[str, Intervals]:
     """Disjoint classes that cover the whole trace. Where several apply, the first wins.
 
     `compute` and `unseen` are for CPU runs, where the thread does the device's work itself or waits for a helper.

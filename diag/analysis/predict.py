@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from diag.analysis.cuda_graphs import is_graphed
+from diag.analysis.dependencies import build_program
 from diag.analysis.intervals import Intervals
-from diag.analysis.replay import STALL_NS, Program, build_program
-from diag.analysis.stats import SAME_WITHIN
+from diag.analysis.replay import STALL_NS, Program
 from diag.analysis.steps import Steps, busy_us
-from diag.results import Prediction, Step
+from diag.results import SAME_WITHIN, Prediction, Step
 from diag.trace.names import Kind, Role
 from diag.trace.timeline import Ints
 
@@ -16,7 +17,6 @@ MAX_UNKNOWN_SHARE = 0.2
 MAX_UNLAUNCHED_SHARE = 0.05
 MAX_REPLAY_ERROR = 0.1  # a model that cannot give back the trace says nothing about a changed one
 GAIN_UNCERTAINTY = 0.35  # of the gain: host work does not vanish in exact proportion
-ALREADY_GRAPHED = 0.9
 LONG_PYTHON_NS = 1_000_000  # no glue between operators lasts this long, so capture would not remove it
 
 
@@ -58,12 +58,12 @@ class Forecast:
 
 def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], event_cost_ns: float = 0) -> Forecast:
     view = steps.view
-    program = build_program(steps) if view.on_gpu else None
+    program = build_program(steps) if view.is_asynchronous else None
     replayed_us = program.step_us() if program else None
     if reason := _why_not(steps, step, replayed_us):
         return Forecast(replayed_us=replayed_us, note=f"No prediction: {reason}.")
     scale = now_us / step.wall_us
-    floor_us = min(busy_us(step) if view.on_gpu else (step.wall_us - step.host_us) * scale, now_us)
+    floor_us = min(busy_us(step) if view.is_asynchronous else (step.wall_us - step.host_us) * scale, now_us)
     busy_host_us = sum(step.host_thread.classes().values()) - step.host_thread.waiting_us
     host_scale = busy_host_us / (busy_host_us + step.profiler_cost_us) if busy_host_us else 1.0
     unchanged_us = program.step_us(host_scale) if program else step.wall_us
@@ -83,7 +83,7 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], ev
         high_us = max(then_us + spread_us, stays_us)
         low_us = max(then_us - spread_us, 0 if remedy.may_fuse else floor_us)
         predictions.append(_prediction(remedy, now_us, then_us, low_us, high_us))
-    if program and program.in_graph.mean() < ALREADY_GRAPHED:
+    if program and view.is_cuda and not is_graphed(steps):
         predictions.append(_with_graphs(steps, program, now_us, floor_us))
     return Forecast(sorted(predictions, key=lambda prediction: -prediction.gain_us), floor_us, replayed_us)
 
@@ -102,7 +102,7 @@ def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:
         return "the step takes no time"
     if step.unknown_us > MAX_UNKNOWN_SHARE * step.wall_us:
         return f"the trace does not explain {step.unknown_us / step.wall_us:.0%} of the step"
-    if not steps.view.on_gpu:
+    if not steps.view.is_asynchronous:
         return None
     ours = steps.op_step >= 0
     if ours.any() and (unlaunched := (ops.launch[ours] < 0).mean()) > MAX_UNLAUNCHED_SHARE:
@@ -163,7 +163,7 @@ def _with_graphs(steps: Steps, program: Program, now_us: float, floor_us: float)
     gaps = "as in this trace's own graphs" if measured else f"of {GRAPH_COSTS.node_gap_ns / 1e3} µs (a default)"
     remedy = Remedy(
         "cuda-graphs",
-        "Replay the step as CUDA graphs",
+        "Capture the rest of the step as well" if program.in_graph.any() else "Replay the step as CUDA graphs",
         f"All of the step can be captured, with gaps between kernels {gaps}. Syncs and data loading stay.",
     )
     # Kernels themselves run a little differently back to back.

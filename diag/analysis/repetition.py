@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diag.analysis.view import View
+from diag.analysis.device_view import DeviceView
 from diag.errors import DiagError
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
@@ -24,7 +24,7 @@ class Repetition:
     anchored: bool  # each repeat holds something that happens once a call, not once a layer
 
 
-def find_repetition(view: View) -> Repetition | None:
+def find_repetition(view: DeviceView) -> Repetition | None:
     events, tokens, anchors = _sequence(view)
     found = _period(tokens)
     if found is None:
@@ -36,7 +36,7 @@ def find_repetition(view: View) -> Repetition | None:
     return Repetition(starts, ends, period, bool(anchors[first : first + period].any()))
 
 
-def split_evenly(view: View, count: int) -> tuple[Ints, Ints]:
+def split_evenly(view: DeviceView, count: int) -> tuple[Ints, Ints]:
     events, _, _ = _sequence(view)
     if not len(events) or len(events) % count:
         found = find_repetition(view)
@@ -47,10 +47,10 @@ def split_evenly(view: View, count: int) -> tuple[Ints, Ints]:
     return _markers(view, events, np.arange(count + 1) * (len(events) // count))
 
 
-def _sequence(view: View) -> tuple[Ints, Ints, Mask]:
+def _sequence(view: DeviceView) -> tuple[Ints, Ints, Mask]:
     """Host events in order, a token that says what each did, and which of them are anchors."""
     host = view.host
-    if view.on_gpu:
+    if view.is_asynchronous:
         launched = np.flatnonzero(view.ops.launch >= 0)
         work, first, counts = np.unique(view.ops.launch[launched], return_index=True, return_counts=True)
         tokens = view.ops.name[launched[first]].astype(np.int64) + (counts << 32)
@@ -92,7 +92,7 @@ def _matching_prefix(a: Ints, b: Ints) -> int:
     return len(b)
 
 
-def _markers(view: View, events: Ints, edges: Ints) -> tuple[Ints, Ints]:
+def _markers(view: DeviceView, events: Ints, edges: Ints) -> tuple[Ints, Ints]:
     """A step begins with the outermost operator around its first launch, and lasts until the next one begins."""
     host = view.host
     outer = view.outermost(view.events(*OPERATOR_ROLES, Role.REGION))

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import Intervals
-from diag.analysis.stacks import source_line, user_events
+from diag.analysis.stacks import owners, source_line, user_events
 from diag.analysis.steps import Steps
-from diag.analysis.view import View
 from diag.analysis.windows import Windows, windows_of
-from diag.results import CudaGraphs, Gap, RangeRow, Row
+from diag.results import Gap, RangeRow, Row
 from diag.trace import names
-from diag.trace.names import OPERATOR_ROLES, Kind, OpKind, Role
+from diag.trace.names import OPERATOR_ROLES, Kind, Role
 from diag.trace.timeline import Ints
 
 MAX_ROWS = 300
@@ -22,7 +22,7 @@ MAX_GAPS = 5
 def work_items(steps: Steps) -> tuple[Ints, Ints, Ints]:
     """The kernels of the typical steps: each one's host event (or -1), name and duration."""
     view, host = steps.view, steps.view.host
-    if view.on_gpu:
+    if view.is_asynchronous:
         ops = view.ops.take(steps.op_step >= 0)
         return ops.launch, ops.name, ops.end - ops.start
     events = steps.during(view.outermost(view.events(Role.COMPUTE)))
@@ -32,7 +32,7 @@ def work_items(steps: Steps) -> tuple[Ints, Ints, Ints]:
 
 def by_kernel(steps: Steps) -> list[Row]:
     _, name, length = work_items(steps)
-    return _rows(steps, name, (name, length), None, lambda text: text.removeprefix(names.KERNEL_PREFIX))
+    return _rows(steps, name, (name, length), None, None, lambda text: text.removeprefix(names.KERNEL_PREFIX))
 
 
 def by_operator(steps: Steps) -> list[Row]:
@@ -58,34 +58,50 @@ def _by_enclosing(steps: Steps, spans: Ints, label: Callable[[str], str]) -> lis
     if not len(spans):
         return []
     events, _, length = work_items(steps)
-    owner = view.enclosing(events[events >= 0], spans)
-    kernel_time = (host.name[owner[owner >= 0]], length[events >= 0][owner >= 0])
+    events, length = events[events >= 0], length[events >= 0]
+    owner = owners(view, events, spans)
+    kernel_time = (host.name[owner[owner >= 0]], length[owner >= 0])
+    launch_owner = owner[np.unique(events, return_index=True)[1]]
+    launches = host.name[launch_owner[launch_owner >= 0]] if view.is_asynchronous else None
     inside = steps.during(spans)
     own_ns = host.end[inside] - host.start[inside]
     parent = view.parents(inside)
     host_names = np.append(host.name[inside], host.name[parent[parent >= 0]])
     host_ns = np.append(own_ns, -own_ns[parent >= 0])
-    return _rows(steps, host.name[inside], kernel_time, (host_names, host_ns), label)
+    return _rows(steps, host.name[inside], kernel_time, (host_names, host_ns), launches, label)
 
 
 def _rows(
-    steps: Steps, counted: Ints, kernel: tuple[Ints, Ints], host: tuple[Ints, Ints] | None, label: Callable[[str], str]
+    steps: Steps,
+    counted: Ints,
+    kernel: tuple[Ints, Ints],
+    host: tuple[Ints, Ints] | None,
+    launches: Ints | None,
+    label: Callable[[str], str],
 ) -> list[Row]:
+    """Each argument names its rows by name id. `kernel` and `host` pair those with nanoseconds."""
     size, n = len(steps.view.timeline.names), len(steps.typical)
     counts = np.bincount(counted, minlength=size) / n
     kernel_us = np.bincount(*kernel, minlength=size) / 1e3 / n
     host_us = np.bincount(*host, minlength=size) / 1e3 / n if host else np.zeros(size)
-    if not steps.view.on_gpu:  # there an operator's own time is its kernel time
+    if not steps.view.is_asynchronous:  # there an operator's own time is its kernel time
         host_us = np.maximum(host_us - kernel_us, 0)
+    launched = np.zeros(size) if launches is None else np.bincount(launches, minlength=size) / n
     totals: dict[str, np.ndarray] = {}
     for name in np.flatnonzero(counts + kernel_us).tolist():
         key = label(steps.view.timeline.names[name])
-        totals[key] = totals.get(key, 0) + np.array([counts[name], kernel_us[name], host_us[name]])
+        totals[key] = totals.get(key, 0) + np.array([counts[name], kernel_us[name], host_us[name], launched[name]])
     rows = [
-        Row(name=key, count=float(calls), kernel_us=float(device), host_us=float(own) if host else None)
-        for key, (calls, device, own) in totals.items()
+        Row(
+            name=key,
+            count=float(calls),
+            kernel_us=float(device),
+            host_us=float(own) if host else None,
+            launches=None if launches is None else float(started),
+        )
+        for key, (calls, device, own, started) in totals.items()
     ]
-    return sorted(rows, key=lambda row: (-row.kernel_us - (row.host_us or 0), row.name))[:MAX_ROWS]
+    return sorted(rows, key=lambda row: (-row.kernel_us - (row.host_us or 0), -row.count, row.name))[:MAX_ROWS]
 
 
 def by_range(steps: Steps) -> list[RangeRow]:
@@ -100,7 +116,7 @@ def by_range(steps: Steps) -> list[RangeRow]:
     return sorted(rows, key=lambda row: (-row.wall_us, row.name))
 
 
-def _past_backlog(view: View, windows: Windows) -> Windows:
+def _past_backlog(view: DeviceView, windows: Windows) -> Windows:
     """A host that runs ahead opens a range while the device is still on earlier work, which is not the range's."""
     order, launched = view.by_launch
     first, past = (np.searchsorted(launched, edge) for edge in (windows.marker_start, windows.marker_end))
@@ -119,7 +135,7 @@ def components(steps: Steps) -> dict[str, float]:
         launched = inside.holds(view.launch_start)
         on_device = Intervals.of(view.ops.start[launched], view.ops.end[launched])
         label = view.timeline.names[name].removeprefix(names.COMPONENT_PREFIX)
-        found[label] = steps.device_us(on_device) if view.on_gpu else steps.host_us(inside)
+        found[label] = steps.device_us(on_device) if view.is_asynchronous else steps.host_us(inside)
     return found
 
 
@@ -164,7 +180,7 @@ def phases(steps: Steps, scale: float) -> dict[str, float]:
 
 def longest_gaps(steps: Steps) -> list[Gap]:
     view, attribution, typical = steps.view, steps.attribution, steps.typical
-    if not (view.on_gpu or attribution.parts["kernel"]):
+    if not (view.is_asynchronous or attribution.parts["kernel"]):
         return []
     idle = attribution.parts["host"] | attribution.parts["launch"] | attribution.parts["unknown"]
     in_steps = Intervals(typical.start[typical.end > typical.start], typical.end[typical.end > typical.start])
@@ -204,26 +220,6 @@ def _doing(steps: Steps, start: int, end: int) -> str:
     if filling:
         return view.timeline.host_name(min(filling, key=lambda event: host.end[event] - host.start[event]))
     short = int((host.kind[events] == Kind.OPERATOR).sum())
-    return f"{short} short operators and the code between them" if short > 2 else "code that the trace does not show"
-
-
-def graph_coverage(steps: Steps) -> CudaGraphs | None:
-    view = steps.view
-    launches = steps.during(view.events(Role.GRAPH_LAUNCH))
-    kernels = view.ops.take((steps.op_step >= 0) & (view.ops.kind != OpKind.MEMORY))
-    if not len(launches) and not kernels.in_graph.any():
-        return None
-    length = kernels.end - kernels.start
-    whole = view.timeline.names_where(lambda name: name.startswith(names.WHOLE_GRAPH))[kernels.name].any()
-    return CudaGraphs(
-        launches=steps.per_step(len(launches)),
-        kernel_share=None if whole or not len(kernels) else float(kernels.in_graph.mean()),
-        time_share=float(length[kernels.in_graph].sum() / length.sum()) if length.sum() else None,
-        recordings=len(graph_recordings(steps)),
-    )
-
-
-def graph_recordings(steps: Steps) -> Ints:
-    view = steps.view
-    found = view.named(view.events(Role.COMPILE, Role.API), view.timeline.names_where(names.GRAPH_RECORDING))
-    return view.outermost(found)
+    if short > 2:
+        return f"{short} short operators and the code between them"
+    return "Python outside any operator or range" if view.timeline.has_operators else "host code outside any range"

@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 
-from diag.analysis.view import View
+from diag.analysis.device_view import DeviceView
+from diag.analysis.intervals import innermost
 from diag.trace import names
 from diag.trace.names import Role
 from diag.trace.timeline import Ints
@@ -30,7 +31,7 @@ def source_line(name: str) -> tuple[str, int] | None:
     return None if package in _LIBRARIES else (frame[1], int(frame[2]))
 
 
-def user_events(view: View) -> Ints:
+def user_events(view: DeviceView) -> Ints:
     """diag's own stack pass marks every line. torch.profiler's stacks give only each function's first line."""
     lines = view.events(Role.LINE)
     if len(lines) or not len(view.events(Role.FRAME)) or names.STEP in view.timeline.names:
@@ -38,7 +39,32 @@ def user_events(view: View) -> Ints:
     return view.named(view.events(Role.FRAME), view.timeline.names_where(source_line))
 
 
-def lines_of(view: View, events: Ints) -> list[tuple[str, int] | None]:
-    around = view.enclosing(events, user_events(view))
+def owners(view: DeviceView, events: Ints, spans: Ints) -> Ints:
+    """For each event, the innermost of the lines or modules in `spans` that caused it, or -1.
+
+    On an accelerator, autograd has a thread of its own, with no frame of the user's. Its work belongs to the forward
+    operator that it differentiates, or else to the line that is waiting for it.
+    """
+    found = view.enclosing(events, spans)
+    lost = np.flatnonzero(found < 0)
+    if not (view.is_asynchronous and len(lost) and len(spans)):
+        return found
+    is_node = view.timeline.names_where(lambda name: name.startswith(names.BACKWARD_PREFIX))
+    nodes = view.named(view.events(Role.DISPATCH), is_node)
+    node = view.enclosing(events[lost], nodes)
+    lost, node = lost[node >= 0], node[node >= 0]
+    forward, backward = view.timeline.autograd_links
+    forward_of = dict(zip(view.enclosing(backward, nodes).tolist(), forward.tolist(), strict=True))
+    origin = np.array([forward_of.get(each, -1) for each in node.tolist()], dtype=np.int64)
+    found[lost[origin >= 0]] = view.enclosing(origin[origin >= 0], spans)
+    lost = lost[found[lost] < 0]
+    waiting = spans[view.host.thread[spans] == np.bincount(view.host.thread[spans]).argmax()]
+    around = innermost(view.host.start[waiting], view.host.end[waiting], view.host.start[events[lost]])
+    found[lost] = np.append(waiting, -1)[around]
+    return found
+
+
+def lines_of(view: DeviceView, events: Ints) -> list[tuple[str, int] | None]:
+    around = owners(view, events, user_events(view))
     parsed = {event: source_line(view.timeline.host_name(event)) for event in np.unique(around[around >= 0]).tolist()}
     return [parsed.get(event) for event in around.tolist()]

@@ -4,9 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from diag.results import Verdict
-
-SAME_WITHIN = 0.03  # identical processes differ by about this much, from memory layout alone
+from diag.results import SAME_WITHIN, Verdict
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from diag.analysis.attribution import Attribution, attribute
+from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import Intervals
-from diag.analysis.view import View
 from diag.analysis.windows import StepChoice, Windows, find_windows
 from diag.results import HostSplit, HostThread, Parts, Step, Traced
 from diag.trace.names import OpKind
@@ -24,13 +24,13 @@ _API_CLASSES = ("launch_calls", "waiting")
 
 @dataclass
 class Steps:
-    view: View
+    view: DeviceView
     attribution: Attribution
     windows: Windows
     cycle: int = 1  # steps in one pass over the inputs
 
     @classmethod
-    def of(cls, view: View, choice: StepChoice, cycle: int = 1) -> "Steps":
+    def of(cls, view: DeviceView, choice: StepChoice, cycle: int = 1) -> "Steps":
         return cls(view, attribute(view), find_windows(view, choice), cycle)
 
     @cached_property
@@ -106,6 +106,7 @@ class Steps:
             **self.parts_over(self.windows),
             steps=len(self.windows),
             steps_from=self.windows.origin,
+            is_steps=self.windows.is_steps,
             typical_us=walls.tolist(),
             repeats=self.windows.repeats,
         )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import outermost
 from diag.analysis.repetition import find_repetition, split_evenly
-from diag.analysis.view import View
 from diag.errors import DiagError, suggest
 from diag.trace import names
 from diag.trace.names import Kind, Role
@@ -51,7 +51,7 @@ class Windows:
         return np.where((step >= 0) & (times <= self.marker_end[step]), step, -1)
 
 
-def find_windows(view: View, choice: StepChoice) -> Windows:
+def find_windows(view: DeviceView, choice: StepChoice) -> Windows:
     if choice.whole:
         return _whole(view, None)
     if choice.name:
@@ -65,13 +65,13 @@ def find_windows(view: View, choice: StepChoice) -> Windows:
     return _inferred(view)
 
 
-def windows_of(view: View, markers: Ints, origin: str) -> Windows:
+def windows_of(view: DeviceView, markers: Ints, origin: str) -> Windows:
     starts, ends = view.host.start[markers], view.host.end[markers]
     top = outermost(starts, ends)
     return _from_markers(view, starts[top], ends[top], origin)
 
 
-def _from_markers(view: View, starts: Ints, ends: Ints, origin: str) -> Windows:
+def _from_markers(view: DeviceView, starts: Ints, ends: Ints, origin: str) -> Windows:
     windows = Windows(starts, ends.copy(), starts, ends, origin)
     step = np.where(view.ops.launch >= 0, windows.marker_of(view.launch_start), -1)
     np.maximum.at(windows.end, step[step >= 0], view.ops.end[step >= 0])
@@ -80,7 +80,7 @@ def _from_markers(view: View, starts: Ints, ends: Ints, origin: str) -> Windows:
     return windows
 
 
-def _markers_named(view: View, wanted: str) -> Ints:
+def _markers_named(view: DeviceView, wanted: str) -> Ints:
     candidates = np.flatnonzero((view.host.kind <= Kind.ANNOTATION) & view.in_process)
     numbered = re.compile(rf"^{re.escape(wanted)}[\s#_:=-]*\d+$")
     for test in (wanted.__eq__, numbered.match):
@@ -93,7 +93,7 @@ def _markers_named(view: View, wanted: str) -> Ints:
     raise DiagError(f"The trace has no range named '{wanted}'. {hint}")
 
 
-def _inferred(view: View) -> Windows:
+def _inferred(view: DeviceView) -> Windows:
     found = find_repetition(view)
     advice = "Name a range with --step, or give the number of steps with --steps."
     if found is None:
@@ -109,6 +109,6 @@ def _inferred(view: View) -> Windows:
     return windows
 
 
-def _whole(view: View, note: str | None) -> Windows:
+def _whole(view: DeviceView, note: str | None) -> Windows:
     start, end = (np.array([edge], dtype=np.int64) for edge in view.extent)
     return Windows(start, end, start, end, "the whole trace", is_steps=False, note=note)

@@ -6,12 +6,14 @@ from os import PathLike as AnyPath
 from pathlib import Path
 
 from diag import store
-from diag.analysis.compare import matching_step_count
+from diag.analysis.compare import count_changes, differences, matching_step_count
 from diag.analysis.windows import StepChoice
+from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.folder import diagnose_folder
-from diag.diagnose.run import add_comparison, new_results
-from diag.diagnose.traces import Progress, ReadOptions, diagnose_file, diagnose_traces, make_names_distinct
+from diag.diagnose.trace_file import ReadOptions, diagnose_file
+from diag.diagnose.traces import Progress, diagnose_traces, make_names_distinct
 from diag.errors import DiagError
+from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.store import PathLike
 from diag.units import plural
@@ -27,7 +29,7 @@ def load(path: PathLike) -> Results:
 
 def _path(given: object) -> Path:
     if not isinstance(given, (str, AnyPath)):
-        hint = " Pass its `folder`." * isinstance(given, Results)
+        hint = " Pass its `folder`." if isinstance(given, Results) else ""
         raise DiagError(f"Expected a path, and got a {type(given).__name__}.{hint}")
     return Path(given)
 
@@ -61,7 +63,7 @@ def analyze(
     results = _diagnose(
         [_path(path) for path in paths], ReadOptions(step_choices(step, steps, window), nsys, budget), progress
     )
-    return store.publish(results, store.new_folder(out, "")) if out else results
+    return publish(results, store.new_folder(out, "")) if out else results
 
 
 def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None) -> Results:
@@ -135,14 +137,22 @@ def compare(
     results.notes = notes
     make_names_distinct(results.runs)
     for (a, b), warnings in aligned:
-        add_comparison(results, a, b, same_session=False, warnings=warnings)
-    if not results.comparisons and all(run.status == "ok" for run in results.runs):
+        add_comparison(results, a, b, same_command=False, warnings=warnings)
+        results.count_changes += count_changes(a, b)
+        if a.simulated != b.simulated:
+            simulated, real = (a, b) if a.simulated else (b, a)
+            results.warnings.append(
+                f"{simulated.name} is simulated and {real.name} is not, so only their findings can be compared."
+            )
+        elif not (a.time_us() and b.time_us()):
+            results.warnings += differences(a, b)
+    if any(not run.time_us() for run in results.runs) and all(run.status == "ok" for run in results.runs):
         results.notes.append(
             "Neither side has a time to compare."
             if not any(run.time_us() for run in results.runs)
             else "One side has no time to compare."
         )
-    return store.publish(results, store.new_folder(out, "")) if out else results
+    return publish(results, store.new_folder(out, "")) if out else results
 
 
 def _side(path: Path, options: ReadOptions, progress: Progress | None) -> list[Run]:
@@ -161,7 +171,7 @@ def _pairs(before: list[Run], after: list[Run]) -> tuple[list[tuple[Run, Run]], 
         names = (", ".join(run.name for run in side) or "nothing" for side in (before, after))
         raise DiagError("The two sides have no run in common: one has {}, the other {}.".format(*names))
     alone = sorted({run.name for run in before} ^ by_name.keys())
-    return pairs, [f"Only one side has {', '.join(alone)}, so that is not compared."] * bool(alone)
+    return pairs, [f"Only one side has {', '.join(alone)}, so that is not compared."] if alone else []
 
 
 def _aligned(pair: tuple[Run, Run], options: ReadOptions) -> tuple[tuple[Run, Run], list[str]]:

@@ -1,30 +1,28 @@
 """Diagnosing somebody's own loop: from inside with capture(), or from outside with run_script()."""
 
 import dataclasses
-import json
-import signal
-import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diag import store
-from diag.diagnose.folder import diagnose_folder, diagnose_member
-from diag.diagnose.run import new_results
+from diag.diagnose.across_runs import new_results
+from diag.diagnose.folder import diagnose_evidence, diagnose_folder
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
-from diag.processes import describe_exit, python_module
+from diag.gpus import parse_gpus
+from diag.processes import describe_exit
 from diag.recording.options import check_syntax
-from diag.recording.plan import StepPlan, claim_member, rank_and_world
+from diag.recording.parent.script_process import run_to_its_end
+from diag.recording.plan import StepPlan, claim_evidence_folder, rank_and_world
+from diag.recording.simulator.environment import prepare_simulator
+from diag.report.publish import publish
 from diag.results import Results
 from diag.store import PathLike
 
 if TYPE_CHECKING:
-    from diag.recording.live import LiveRun
-
-_GRACE_S = 30  # for an interrupted script to save what it has
+    from diag.recording.script.live_run import LiveRun
 
 
 class Capture:
@@ -36,18 +34,17 @@ class Capture:
         self._results: Results | None = None
 
     def __enter__(self) -> "Capture":
-        import torch
+        from diag.recording.probes.torch_internals import is_profiling
+        from diag.recording.script.live_run import LiveRun
 
-        from diag.recording.live import LiveRun
-
-        if torch.autograd._profiler_enabled():
+        if is_profiling():
             raise DiagError(
                 "A profiler is already running, and only one can. Stop it, or give its trace to diag.analyze()."
             )
         script = Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "capture").name
-        folder, self._member = claim_member(Path(self._out) if self._out else None, script)
+        folder, self._evidence_folder = claim_evidence_folder(Path(self._out) if self._out else None, script)
         self._folder = folder.resolve()
-        self._run = LiveRun(self._member, self._plan, script)
+        self._run = LiveRun(self._evidence_folder, self._plan, script)
         self._run.roots.discover()
         self._run.begin()
         return self
@@ -66,7 +63,7 @@ class Capture:
         assert self._run
         self._run.close()
         self._run = None
-        self._results = _conclude(self._folder, self._member)
+        self._results = _conclude(self._folder, self._evidence_folder)
 
     @property
     def results(self) -> Results:
@@ -100,6 +97,7 @@ def run_script(
     step: str | None = None,
     plan: StepPlan | None = None,
     stop: bool = False,
+    simulate: str | None = None,
     out: PathLike | None = None,
     output_to_stderr: bool = False,
 ) -> Results:
@@ -107,14 +105,16 @@ def run_script(
         if not Path(target).is_file():
             raise DiagError(f"{target} does not exist. For a module, use -m; for torchrun, see `diag run --help`.")
         check_syntax(Path(target))
+    if simulate is not None:
+        parse_gpus(simulate)
+        prepare_simulator()
     name = target if is_module else Path(target).name
-    folder, member = claim_member(Path(out) if out else None, target)
-    settings = {"member": str(member), "plan": dataclasses.asdict(plan or StepPlan()), "name": name}
-    settings |= {"step": step, "stop": stop, "is_module": is_module}  # type: ignore[dict-item]
-    command = [*python_module("diag.recording.script"), json.dumps(settings), target, *arguments]
-    status, interrupted = _wait_for(subprocess.Popen(command, stdout=2 if output_to_stderr else None))
+    folder, evidence_folder = claim_evidence_folder(Path(out) if out else None, target)
+    settings = {"evidence_folder": str(evidence_folder), "plan": dataclasses.asdict(plan or StepPlan()), "name": name}
+    settings |= {"step": step, "stop": stop, "simulate": simulate, "is_module": is_module}  # type: ignore[dict-item]
+    status, interrupted = run_to_its_end(target, arguments, settings, output_to_stderr)
 
-    file, job = member / store.EVIDENCE, rank_and_world()
+    file, job = evidence_folder / store.EVIDENCE, rank_and_world()
     evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0], status="failed")
     evidence = store.load(file, Evidence) if file.exists() else evidence
     if status and not interrupted:
@@ -127,36 +127,23 @@ def run_script(
         manifest = store.load(folder / store.MANIFEST, Manifest)
         manifest.script_status, manifest.interrupted = status, interrupted
         store.save(folder / store.MANIFEST, manifest)
-    results = _conclude(folder, member)
+    results = _conclude(folder, evidence_folder)
     results.script_status, results.interrupted = status, interrupted
     return results
 
 
-def _wait_for(script: "subprocess.Popen[bytes]") -> tuple[int, bool]:
-    try:
-        return script.wait(), False
-    except KeyboardInterrupt:
-        try:
-            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                with suppress(subprocess.TimeoutExpired):
-                    script.wait(1)  # a terminal's Ctrl-C has reached it already
-                script.send_signal(signal.SIGINT)
-                script.wait(_GRACE_S)
-        finally:
-            script.kill()
-        return script.wait(), True
-
-
-def _conclude(folder: Path, member: Path) -> Results:
+def _conclude(folder: Path, evidence_folder: Path) -> Results:
     """Of several ranks, each reports on itself, and whichever finds them all there writes the joint report."""
     job = rank_and_world()
     if job is None:
-        return store.publish(diagnose_folder(folder), folder)
+        return publish(diagnose_folder(folder), folder)
     own = new_results(
-        "run", store.load(folder / store.MANIFEST, Manifest).target, [diagnose_member(member, member).run]
+        "run",
+        store.load(folder / store.MANIFEST, Manifest).target,
+        [diagnose_evidence(evidence_folder, evidence_folder).run],
     )
     own.notes.append(f"This is one rank of {job[1]}. For the table of all of them: diag analyze {folder}")
-    store.publish(own, member)
-    if len(list(folder.glob(f"{store.MEMBERS}/*/{store.RESULTS}"))) == job[1]:
-        store.publish(diagnose_folder(folder), folder)
+    publish(own, evidence_folder)
+    if len(list(folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.RESULTS}"))) == job[1]:
+        publish(diagnose_folder(folder), folder)
     return own

@@ -3,20 +3,19 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from diag import store
-from diag.api.trials import try_fixes as run_trials
 from diag.diagnose.folder import diagnose_folder
 from diag.errors import DiagError
-from diag.evidence import Manifest
-from diag.recording.backends.registry import parse_backend
-from diag.recording.options import MAX_CYCLE, PICKLE_PREFIX, Job, Options, check_target, make_options
-from diag.recording.session import Progress, Session
-from diag.recording.shipping import pack
+from diag.experiments.trials import try_fixes as run_trials
+from diag.recording.options import MAX_CYCLE, PICKLE_PREFIX, Job, check_target, make_options
+from diag.recording.parent.jobs import jobs_for, new_scheduler
+from diag.recording.parent.scheduler import Progress
+from diag.recording.pickled_target import pack
+from diag.report.publish import publish
 from diag.results import Results
 from diag.store import PathLike
 
@@ -41,16 +40,18 @@ def profile(
     `diag profile`, such as batch_size or task. The model runs in other processes and is never changed.
     """
     settings = make_options(**options)
+    if try_fixes and settings.simulate:
+        raise DiagError("--try-fixes needs real times and outputs, so it cannot go with --simulate.")
     with _as_target(model, inputs, step) as (target, label):
         jobs = jobs_for(target, backends, settings)
-        with new_session("profile", label, jobs, out, progress) as session:
-            session.profile()
-        results = diagnose_folder(session.folder)
+        with new_scheduler("profile", label, jobs, out, progress) as scheduler:
+            scheduler.profile()
+        results = diagnose_folder(scheduler.folder)
         if try_fixes and not results.interrupted:
-            store.publish(results, session.folder)
-            run_trials(session, results, budget)
-            results = diagnose_folder(session.folder)
-    return store.publish(results, session.folder)
+            publish(results, scheduler.folder)
+            run_trials(scheduler, results, budget)
+            results = diagnose_folder(scheduler.folder)
+    return publish(results, scheduler.folder)
 
 
 def check(
@@ -63,40 +64,15 @@ def check(
     **options: Any,
 ) -> Results:
     """Graph breaks, recompiles and CUDA-graph hazards, with no timing and no GPU."""
-    settings = make_options(**{"device": "cpu"} | {key: value for key, value in options.items() if value is not None})
+    settings = make_options(**options)
+    if not (settings.device or settings.simulate):
+        settings.device = "cpu"
     with _as_target(model, inputs, step) as (target, label):
         check_target(target, settings)
         job = Job(name="check", target=target, backend="eager", options=settings, check=True)
-        with new_session("check", label, [job], out, progress) as session:
-            session.check()
-    return store.publish(diagnose_folder(session.folder), session.folder)
-
-
-def jobs_for(target: str, backends: str | Sequence[str], options: Options) -> list[Job]:
-    specs = [spec.strip() for spec in (backends.split(",") if isinstance(backends, str) else backends) if spec.strip()]
-    if not specs:
-        raise DiagError("Name at least one backend, such as eager.")
-    check_target(target, options)
-    jobs = []
-    for position, spec in enumerate(specs):
-        parse_backend(spec)
-        repeat = specs[: position + 1].count(spec)
-        name = spec if repeat == 1 else f"{spec}#{repeat}"
-        jobs.append(Job(name=name, target=target, backend=spec, options=options, peers=tuple(specs)))
-    return jobs
-
-
-@contextmanager
-def new_session(
-    command: str, label: str, jobs: list[Job], out: PathLike | None, progress: Progress | None
-) -> Iterator[Session]:
-    folder = store.new_folder(out, Path(label).stem)
-    try:
-        yield Session(folder, Manifest(command=command, target=label, created=store.now()), jobs, progress)
-    except DiagError:
-        with suppress(OSError):
-            folder.rmdir()  # only if it is empty
-        raise
+        with new_scheduler("check", label, [job], out, progress) as scheduler:
+            scheduler.check()
+    return publish(diagnose_folder(scheduler.folder), scheduler.folder)
 
 
 @contextmanager

@@ -14,24 +14,26 @@ import msgspec
 
 from diag import store
 from diag.api.existing import step_choices
-from diag.api.models import jobs_for, new_session
+from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_folder
-from diag.diagnose.run import new_results
-from diag.diagnose.traces import ReadOptions, diagnose_traces
+from diag.diagnose.trace_file import ReadOptions
+from diag.diagnose.traces import diagnose_traces
 from diag.errors import DiagError
 from diag.nsys_tool import Nsys
 from diag.processes import describe_exit, python_module
-from diag.recording import nsys_launch
-from diag.recording.handle import WorkerHandle, worker_environment
-from diag.recording.nsys_launch import EXPORT, REPORT, profile_command, run_under_nsys
 from diag.recording.options import make_options
-from diag.recording.protocol import ENVIRONMENT_FILE, JOB_FILE, REPLY_FILE, REPLY_MARK, Reply
-from diag.recording.session import Progress
+from diag.recording.parent import nsys_launch
+from diag.recording.parent.handle import WorkerHandle, worker_environment
+from diag.recording.parent.jobs import jobs_for, new_scheduler
+from diag.recording.parent.nsys_launch import EXPORT, REPORT, profile_command, run_under_nsys
+from diag.recording.parent.scheduler import Progress
+from diag.recording.protocol import ENVIRONMENT_FILE, JOB_FILE, REPLY_FILE, REPLY_MARK, Reply, Stage
+from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.store import PathLike
 from diag.trace import names
 
-_STAGES = ("load", "first_call", "check_outputs", "warm_up", "marked_steps", "finish")
+_STAGES = (Stage.LOAD, Stage.FIRST_CALL, Stage.CHECK_OUTPUTS, Stage.WARM_UP, Stage.MARKED_STEPS, Stage.FINISH)
 _OUR_RANGE = f"{names.CAPTURE}@{names.NVTX_DOMAIN}"
 _STDERR = 2
 _NO_KERNELS = "The capture holds no kernels: nothing ran on an NVIDIA GPU, or nsys could not trace it."
@@ -44,7 +46,7 @@ def _add_privacy_remark(folder: Path, warnings: list[str], notes: list[str]) -> 
 
 
 def _worker_program(exchange: Path) -> list[str]:
-    return [*python_module("diag.recording.worker"), str(exchange), *_STAGES]
+    return [*python_module("diag.recording.worker.main"), str(exchange), *(stage.name for stage in _STAGES)]
 
 
 def dry_run(
@@ -63,9 +65,9 @@ def dry_run(
         return [shlex.join([*profile_command(tool, folder, _in_any_domain(capture_range), flags), *program])]
     lines = []
     for number, job in enumerate(jobs_for(target, backends, make_options(**options)), 1):
-        member = folder / store.MEMBERS / f"{number}-{store.slug(job.name)}"
+        evidence_folder = folder / store.EVIDENCE_FOLDERS / f"{number}-{store.slug(job.name)}"
         worker = _worker_program(Path(tempfile.gettempdir(), "JOB"))
-        lines.append(shlex.join([*profile_command(tool, member, _OUR_RANGE, flags), *worker]))
+        lines.append(shlex.join([*profile_command(tool, evidence_folder, _OUR_RANGE, flags), *worker]))
     return lines
 
 
@@ -82,26 +84,28 @@ def capture_target(
     tool = Nsys.find(nsys)
     jobs = jobs_for(target, backends, make_options(**options))
     profile_command(tool, Path(), None, flags)  # refuses a bad flag before anything is created
-    with new_session("nsys", target, jobs, out, progress) as session, session.running():
-        session.manifest.notes += [f"Times are from the traced steps. Each backend's {REPORT} opens in Nsight Systems."]
-        for worker in session.workers:
-            session.progress(f"{worker.job.name}: running under nsys", None)
+    with new_scheduler("nsys", target, jobs, out, progress) as scheduler, scheduler.running():
+        scheduler.manifest.notes += [
+            f"Times are from the traced steps. Each backend's {REPORT} opens in Nsight Systems."
+        ]
+        for worker in scheduler.workers:
+            scheduler.progress(f"{worker.job.name}: running under nsys", None)
             _capture_worker(tool, worker, flags)
-            if worker.failure == "bad-input" and worker is session.workers[0]:
+            if worker.failure == "bad-input" and worker is scheduler.workers[0]:
                 raise DiagError(worker.evidence.error)
             worker.finished = True
-    return store.publish(diagnose_folder(session.folder), session.folder)
+    return publish(diagnose_folder(scheduler.folder), scheduler.folder)
 
 
 def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> None:
-    job, member = worker.job, Path(worker.job.folder)
-    member.mkdir(parents=True)
-    with tempfile.TemporaryDirectory(prefix="diag-") as scratch, (member / store.LOG).open("wb") as log:
+    job, evidence_folder = worker.job, Path(worker.job.folder)
+    evidence_folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(prefix="diag-") as scratch, (evidence_folder / store.LOG).open("wb") as log:
         environment, reply_file = worker_environment(job), Path(scratch, REPLY_FILE)
         Path(scratch, JOB_FILE).write_bytes(msgspec.json.encode(job))
         Path(scratch, ENVIRONMENT_FILE).write_text(json.dumps(environment))
         reply_file.touch()
-        command = profile_command(tool, member, _OUR_RANGE, flags) + _worker_program(Path(scratch))
+        command = profile_command(tool, evidence_folder, _OUR_RANGE, flags) + _worker_program(Path(scratch))
         try:
             status = run_under_nsys(command, nsys_launch.bare(environment), log, job.options.timeout)
         except subprocess.TimeoutExpired:
@@ -113,12 +117,13 @@ def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> N
         worker.fail("failed", f"Under nsys the worker {describe_exit(_signal_or_status(status))}. See {store.LOG}.")
     if not worker.failure:
         try:
-            _export(tool, member, names.CAPTURE)
+            _export(tool, evidence_folder, names.CAPTURE)
         except DiagError as error:
             return worker.fail("failed", str(error))
         worker.evidence.trace = EXPORT
-        _add_privacy_remark(member, worker.evidence.warnings, worker.evidence.notes)
-        worker.evidence.warnings += [_NO_KERNELS] * (not worker.evidence.on_gpu)
+        _add_privacy_remark(evidence_folder, worker.evidence.warnings, worker.evidence.notes)
+        if worker.evidence.accelerator != "cuda":
+            worker.evidence.warnings.append(_NO_KERNELS)
 
 
 def capture_program(
@@ -146,7 +151,8 @@ def capture_program(
     results = new_results("nsys", "", [Run(name=name)])
     try:
         status = _signal_or_status(run_under_nsys([*command, *program], dict(environ), _STDERR, timeout))
-        problems += [f"The program {describe_exit(status)}."] * bool(status)
+        if status:
+            problems.append(f"The program {describe_exit(status)}.")
         _export(tool, folder, capture_range)
         results = diagnose_traces([folder / EXPORT], ReadOptions(choices))
     except subprocess.TimeoutExpired:
@@ -157,15 +163,22 @@ def capture_program(
     _add_privacy_remark(folder, results.runs[0].warnings, results.notes)
     for run in results.runs:
         run.name, run.trace = run.name.replace(Path(EXPORT).stem, name, 1), run.trace and EXPORT
-        run.warnings += [_NO_KERNELS] * (run.step is not None and not run.on_gpu)
+        if run.step and not run.on_gpu:
+            run.warnings.append(_NO_KERNELS)
         if problems:
             run.status, run.error = "failed", " ".join(problems)
-    return store.publish(results, folder)
+    return publish(results, folder)
 
 
 def _export(tool: Nsys, folder: Path, capture_range: str | None) -> None:
     """nsys exits with 0 even where it wrote nothing."""
     if not (folder / REPORT).exists():
+        if raw := next(folder.glob("*.qdstrm"), None):
+            raise DiagError(
+                f"nsys recorded the run, but could not turn its raw stream into a report: its importer is missing or "
+                f"cannot start here. Convert it where Nsight Systems is whole, with `QdstrmImporter -i {raw}`, "
+                "and give the .nsys-rep to `diag analyze`."
+            )
         why = f"the range '{capture_range}' never began" if capture_range else "see its output for the reason"
         raise DiagError(f"nsys wrote no report: {why}.")
     tool.export(folder / REPORT, folder / EXPORT)

@@ -8,12 +8,14 @@ from diag.cli import options, output
 @click.command("check")
 @click.argument("target")
 @options.shape_options
+@options.simulate_option
 @options.target_options
 @options.output_options
 def command(target: str, as_json: bool, fail_on: list[str], **settings: Any) -> int:
     """Find TARGET's graph breaks and recompiles, and predict its CUDA-graph faults.
 
-    Nothing is timed and no kernel is compiled. It runs on the CPU unless --device says otherwise.
+    Nothing is timed. On the CPU, which is the default, no kernel is compiled either. With --simulate, the CUDA graphs
+    are really recorded and replayed, and launches, syncs and peak memory are counted.
     """
     from diag import check
 

@@ -1,14 +1,18 @@
 """The `diag` command. Expected errors are caught here, once."""
 
-import os
+import io
 import signal
 import sys
+import traceback
 from importlib import import_module
+from typing import Any
 
 import click
 
 from diag import __version__
 from diag.errors import DiagError, suggest
+from diag.gates import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
+from diag.invocation import set_command_line
 from diag.units import printable
 
 # Listed here so that --help need not import them.
@@ -51,21 +55,47 @@ def cli() -> None:
     """
 
 
+class _UnreadPipe(io.FileIO):
+    """Drops what nobody reads, as after `| head`. click and rich would exit with 1, which is a gate's alone."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _forgiving(stream: Any) -> Any:
+    try:
+        pipe = _UnreadPipe(stream.fileno(), "w", closefd=False)
+    except (AttributeError, OSError, ValueError):  # closed, or replaced by something that is no file
+        return stream
+    if pipe.isatty():
+        stream.reconfigure(errors="replace")
+        return stream
+    return io.TextIOWrapper(io.BufferedWriter(pipe), stream.encoding, errors="replace", line_buffering=True)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are stopped and results kept
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
+    sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
+    set_command_line(["diag", *sys.argv[1:]])
+    sys.exit(_status())
+
+
+def _status() -> int | None:
     try:
-        sys.exit(cli.main(prog_name="diag", standalone_mode=False))
+        return cli.main(prog_name="diag", standalone_mode=False)
     except DiagError as error:
         click.echo(f"diag: {printable(str(error))}", err=True)
-        sys.exit(2)
+        return BAD_INPUT
     except click.ClickException as error:
         error.show()
-        sys.exit(2)
+        return BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         click.echo("diag: interrupted", err=True)
-        sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        click.echo("diag: that is a fault in diag itself. Please report it, with the lines above.", err=True)
+        return INTERNAL_ERROR

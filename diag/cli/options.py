@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from diag.gpus import GPUS
 from diag.recording.options import CHOICES, PIPELINES, Options
-from diag.rules.catalogue import entry
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEFAULTS = Options()
@@ -27,7 +27,11 @@ def comma_list(text: str | None) -> list[str]:
 
 
 def _codes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    return [code for value in values for code in comma_list(value) if entry(code)]
+    if not values:
+        return []
+    from diag.rules.catalogue import entry
+
+    return [entry(code).code for value in values for code in comma_list(value)]
 
 
 output_options = _all(
@@ -45,13 +49,18 @@ backends_option = click.option(
     metavar="A,B",
     help="The first is the baseline. `diag doctor` lists them.",
 )
+simulate_option = click.option(
+    "--simulate", metavar="GPU", help=f"Run on a simulated GPU: {', '.join(GPUS)}. 2xa100 gives two."
+)
 shape_options = _all(
     click.option("--batch-size", type=POSITIVE, metavar="N"),
     click.option("--seq-len", type=POSITIVE, metavar="N"),
     click.option("--dtype", metavar="NAME", help="float32, float16 or bfloat16."),
 )
 target_options = _all(
-    click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: cuda, where there is one]"),
+    click.option(
+        "--device", metavar="NAME", help="cpu, cuda, cuda:N, xpu, mps or mtia.  [default: cuda, where there is one]"
+    ),
     click.option("--task", type=click.Choice(CHOICES["task"]), help="[default: forward]"),
     click.option("--seed", type=int, help="For weights and inputs.  [default: 0]"),
     click.option("--tf32", type=click.Choice(CHOICES["tf32"]), help="[default: as torch has it]"),

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -64,17 +64,23 @@ def _new_bar() -> Any:
 def keep(results: "Results", label: str) -> None:
     """Give results a run folder where the user named none. Not being able to is no reason to withhold them."""
     from diag import store
+    from diag.report.publish import publish
 
     if results.folder is None:
         try:
-            store.publish(results, store.new_folder(None, label))
+            publish(results, store.new_folder(None, label))
         except DiagError as error:
             results.folder = None
             results.notes.append(f"Nothing was saved. {error}")
 
 
 def conclude(
-    results: "Results", as_json: bool, fail_on: Collection[str], max_slowdown: float | None = None, quiet: bool = False
+    results: "Results",
+    as_json: bool,
+    fail_on: Collection[str],
+    max_slowdown: float | None = None,
+    max_increase: Mapping[str, float] | None = None,
+    quiet: bool = False,
 ) -> int:
     from diag import gates, store
 
@@ -85,14 +91,10 @@ def conclude(
         from diag.report.terminal import show
 
         show(results)
-    tripped = gates.tripped_gates(results, fail_on, max_slowdown)
-    lines = [f"gate tripped: {reason}" for reason in tripped]
-    lines += (
-        [f"gate passed: {reason}" for reason in gates.within_noise(results, max_slowdown)]
-        if max_slowdown is not None
-        else []
-    )
-    lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.error and (as_json or quiet)]
+    judgements = gates.judge(results, gates.Gates(fail_on, max_slowdown, max_increase or {}))
+    lines = [f"{outcome.value}: {reason}" for outcome, reason in judgements]
+    if as_json or quiet:
+        lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.error]
     for line in lines:
         click.echo(f"diag: {printable(line)}", err=True)
-    return gates.exit_status(results, tripped)
+    return gates.exit_status(results, judgements)

@@ -13,6 +13,7 @@ from diag.cli import options, output
     "--budget", type=click.FloatRange(min=0), default=600, metavar="SECONDS", help="For --try-fixes.  [default: 600]"
 )
 @options.shape_options
+@options.simulate_option
 @options.target_options
 @options.timing_options
 @options.output_options

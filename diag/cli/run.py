@@ -29,6 +29,7 @@ from diag.recording.plan import StepPlan, rank_and_world
     help=f"Steps to trace.  [default: {StepPlan.traced}]",
 )
 @click.option("--stop", is_flag=True, help="End the script once diag has its steps.")
+@options.simulate_option
 @options.output_options
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -41,6 +42,7 @@ def command(
     timed: int,
     traced: int,
     stop: bool,
+    simulate: str | None,
     as_json: bool,
     out: str | None,
     fail_on: list[str],
@@ -55,7 +57,15 @@ def command(
 
     plan = StepPlan(warmup, timed, traced)
     results = run_script(
-        script, arguments, is_module=is_module, step=step, plan=plan, stop=stop, out=out, output_to_stderr=as_json
+        script,
+        arguments,
+        is_module=is_module,
+        step=step,
+        plan=plan,
+        stop=stop,
+        simulate=simulate,
+        out=out,
+        output_to_stderr=as_json,
     )
     job = rank_and_world()
     speaks = job is None or job[0] == 0

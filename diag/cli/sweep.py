@@ -16,6 +16,7 @@ def _sizes(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 @click.option("--seq-len", callback=_sizes, metavar="N,...")
 @click.option("--dtype", callback=lambda ctx, param, text: options.comma_list(text), metavar="NAME,...")
 @click.option("--csv", metavar="FILE", help="Append a row for each cell and backend.")
+@options.simulate_option
 @options.target_options
 @options.timing_options
 @options.output_options

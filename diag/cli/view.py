@@ -11,12 +11,12 @@ import click
 )
 def command(run: Path, port: int, perfetto: bool) -> None:
     """Open RUN, a run folder or a trace, in TensorBoard, on this machine only. Ctrl-C stops it."""
-    from diag.api import view
+    from diag.api import viewers
 
     if perfetto:
-        click.echo("\n".join(f"Open at https://ui.perfetto.dev: {file}" for file in view.write_perfetto(run)))
+        click.echo("\n".join(f"Open at https://ui.perfetto.dev: {file}" for file in viewers.write_perfetto(run)))
         return
-    with view.tensorboard(run, port) as server:
+    with viewers.tensorboard(run, port) as server:
         click.echo(f"TensorBoard: {server.address}#diag")
         click.echo("The DIAG tab works offline. PYTORCH_PROFILER loads its charts from the internet. Ctrl-C stops it.")
         server.wait()

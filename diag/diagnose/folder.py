@@ -3,32 +3,36 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from diag import store
+from diag.analysis.device_view import DeviceView, views
 from diag.analysis.steps import Steps
-from diag.analysis.view import views
 from diag.analysis.windows import StepChoice
-from diag.diagnose.run import add_comparison, add_straggler, diagnose_run, new_results
+from diag.diagnose.across_runs import add_comparison, add_straggler, mark_unchecked_outputs, new_results
+from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
 from diag.results import Results, Run
-from diag.rules.ranks import RankWait, collective_times
+from diag.rules.timeline.straggler_rank import RankWait, collective_times
 from diag.trace.read import read_trace
 
 
 def diagnose_folder(folder: Path, choice: StepChoice | None = None) -> Results:
     manifest = store.load(folder / store.MANIFEST, Manifest)
-    members = [folder / store.MEMBERS / name for name in manifest.members]
-    if not members:
-        members = [file.parent for file in folder.glob(f"{store.MEMBERS}/*/{store.EVIDENCE}")]
-        members.sort(key=lambda member: (len(member.name), member.name))
-    ranks = [diagnose_member(folder, member, choice) for member in members]
+    evidence_folders = [folder / store.EVIDENCE_FOLDERS / name for name in manifest.evidence_folders]
+    if not evidence_folders:
+        evidence_folders = [file.parent for file in folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.EVIDENCE}")]
+        evidence_folders.sort(key=lambda evidence_folder: (len(evidence_folder.name), evidence_folder.name))
+    ranks = [diagnose_evidence(folder, evidence_folder, choice) for evidence_folder in evidence_folders]
     results = new_results(manifest.command, manifest.target, [rank.run for rank in ranks])
     results.created, results.interrupted = manifest.created, manifest.interrupted
     results.script_status, results.notes = manifest.script_status, list(manifest.notes)
+    results.command_line = manifest.command_line
+    mark_unchecked_outputs(results.runs)
     results.tried_fixes, results.trials = manifest.tried_fixes, manifest.trials
     results.recommendation = manifest.recommendation
-    if not manifest.members:
+    if not manifest.evidence_folders:
         add_straggler(ranks)
     elif measured := [run for run in results.runs if run.time_us()]:
         baseline, *candidates = measured
@@ -39,32 +43,39 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None) -> Results:
     return results
 
 
-def diagnose_member(folder: Path, member: Path, choice: StepChoice | None = None) -> RankWait:
+def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | None = None) -> RankWait:
     try:
-        evidence = store.load(member / store.EVIDENCE, Evidence)
+        evidence = store.load_evidence(evidence_folder)
     except DiagError as error:
-        return RankWait(Run(name=member.name, status="failed", error=str(error)), [])
-    if choice not in (None, StepChoice()):
-        evidence.rounds_us = []  # they timed another step than the one now asked for
-    steps = _steps(member, evidence.trace, evidence, choice or StepChoice())
-    run = diagnose_run(evidence, steps, _steps(member, evidence.stacks, evidence, StepChoice()))
+        return RankWait(Run(name=evidence_folder.name, status="failed", error=str(error)), [])
+    choice = choice or StepChoice()
+    views_of, warnings = {}, []
+    for file in filter(None, (evidence.trace, evidence.stacks)):
+        try:
+            views_of[file] = views(read_trace(evidence_folder / file))
+        except DiagError as error:
+            warnings.append(f"{error} What needs that trace is missing from this report.")
+    traced, with_stacks = views_of.get(evidence.trace or ""), views_of.get(evidence.stacks or "")
+    steps = _traced_steps(traced, evidence, choice) if traced else None
+    stacks = Steps.of(_busiest(with_stacks), StepChoice(), evidence.cycle) if with_stacks else None
+    # The rounds timed another step than the one now asked for.
+    run = diagnose_run(evidence if choice == StepChoice() else replace(evidence, rounds_us=[]), steps, stacks)
+    run.warnings += warnings
+    if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
+        run.notes.append(
+            f"The split is for GPU {steps.view.device.index}, the busiest. Analyse {evidence.trace} itself for all."
+        )
     if evidence.trace:
-        run.trace = (member / evidence.trace).relative_to(folder).as_posix()
+        run.trace = (evidence_folder / evidence.trace).relative_to(folder).as_posix()
     return RankWait(run, collective_times(steps) if steps else [])
 
 
-def _steps(member: Path, file: str | None, evidence: Evidence, choice: StepChoice) -> Steps | None:
-    if not file:
-        return None
-    try:
-        found = views(read_trace(member / file))
-    except DiagError as error:
-        evidence.warnings.append(f"{error} What needs that trace is missing from this report.")
-        return None
-    view = max(found, key=lambda each: (int((each.ops.end - each.ops.start).sum()), int(each.in_process.sum())))
-    if len(found) > 1 and view.on_gpu and file == evidence.trace:
-        evidence.notes.append(f"The split is for GPU {view.device.index}, the busiest. Analyse {file} itself for all.")
-    steps = Steps.of(view, choice, evidence.cycle)
-    if evidence.whole_steps and file == evidence.trace and choice == StepChoice():
+def _busiest(found: list[DeviceView]) -> DeviceView:
+    return max(found, key=lambda view: ((view.ops.end - view.ops.start).sum(), len(view.ops), view.in_process.sum()))
+
+
+def _traced_steps(found: list[DeviceView], evidence: Evidence, choice: StepChoice) -> Steps:
+    steps = Steps.of(_busiest(found), choice, evidence.cycle)
+    if evidence.whole_steps and choice == StepChoice():
         steps.windows = steps.windows.take(np.arange(min(evidence.whole_steps, len(steps.windows))))
     return steps

@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from diag.diagnose.traces import ReadOptions, diagnose_file
+from diag.diagnose.trace_file import ReadOptions, diagnose_file
 from diag.errors import DiagError
 from diag.processes import describe_exit, python_module
-from diag.rules.ranks import RankWait
+from diag.rules.timeline.straggler_rank import RankWait
 
 
 class ReaderProcesses:

@@ -1,70 +1,92 @@
 """One device's trace, with any live evidence, becomes one Run."""
 
 import statistics
-from collections.abc import Sequence
 
 import numpy as np
 
-from diag import __version__, store
 from diag.analysis import rollups
-from diag.analysis.compare import compare_runs
 from diag.analysis.correction import corrected
-from diag.analysis.picture import picture
+from diag.analysis.cuda_graphs import graph_coverage
 from diag.analysis.predict import Remedy, forecast
 from diag.analysis.stats import median_interval
+from diag.analysis.step_timeline import step_timeline
 from diag.analysis.steps import FAR_LONGER, Steps, bound_of
-from diag.evidence import Evidence, Seen
-from diag.results import CudaGraphs, GraphRegion, Results, Run, Timing
-from diag.rules.apply import findings_for, ordered
-from diag.rules.case import Case
-from diag.rules.kernels import slower_kernels
-from diag.rules.ranks import RankWait, straggler
+from diag.analysis.transfers import counts, transfers
+from diag.diagnose.across_runs import mark_as_alone
+from diag.evidence import Evidence
+from diag.gpus import is_simulated
+from diag.results import CudaGraphs, GraphRegion, Run, Timing
+from diag.rules.apply import apply_rules
+from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import duration, plural
 
-_CONTROL_DIFFERS = (
-    "Both ran the same backend, so two processes can differ this much by chance, as from memory layout. "
-    "Repeat the run before you trust a difference of this size."
-)
-
 
 def diagnose_run(evidence: Evidence, steps: Steps | None, stacks: Steps | None = None) -> Run:
-    run = Run(
+    run = _as_recorded(evidence)
+    if steps:
+        _measure(run, evidence, steps, stacks or steps)
+    _count(run, evidence, steps, stacks)
+    diagnosis = apply_rules(RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated))
+    run.findings, run.blind_spots = diagnosis.findings, diagnosis.blind_spots
+    mark_as_alone(run)
+    if doubt := _traced_other_work(run, evidence):
+        run.warnings.append(doubt)
+        run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
+    elif steps and not run.simulated:
+        _predict(run, evidence, steps, diagnosis.remedies)
+    if evidence.graph_calls:
+        run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
+    if run.timing and not run.simulated:
+        run.metrics |= {f"{unit}_per_s": n * 1e6 / run.timing.median_us for unit, n in evidence.work_per_step.items()}
+    return run
+
+
+def _as_recorded(evidence: Evidence) -> Run:
+    blind_probes = [
+        f"diag cannot see {probe.value} here ({why}), so silence about them proves nothing."
+        for probe, why in evidence.blind_probes.items()
+    ]
+    return Run(
         name=evidence.name,
         status=evidence.status,
         error=evidence.error,
         device=evidence.device,
         on_gpu=evidence.on_gpu,
+        accelerator=evidence.accelerator,
+        simulated=is_simulated(evidence.device),
+        backend=evidence.backend,
+        fixes=list(evidence.fixes),
+        options=dict(evidence.options),
         rank=evidence.rank,
         timing=_timing(evidence),
         guards=evidence.guards,
         outputs=evidence.outputs,
         peak_memory_bytes=evidence.peak_memory_bytes,
+        fits=evidence.fits,
         metrics=dict(evidence.metrics),
         environment=dict(evidence.environment),
-        repairs=evidence.repairs,
-        warnings=list(evidence.warnings),
+        repairs=list(evidence.repairs),
+        warnings=[*evidence.warnings, *blind_probes],
         notes=list(evidence.notes),
     )
-    if steps:
-        _measure(run, evidence, steps, stacks or steps)
-    case = Case(evidence, steps, run.step, stacks)
-    run.findings = findings_for(case)
-    if doubt := _traced_other_work(run, evidence):
-        run.warnings.append(doubt)
-        run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
-    elif steps and run.step:
-        if case.signals(Seen.RECOMPILE) and run.step.host.compile_us:
-            compiling = steps.attribution.host_thread["compile"]
-            case.remedies.append(Remedy("recompile", "Stop the recompiles", host_work=compiling))
-        outlook = forecast(steps, run.step, run.time_us() or 0, case.remedies, evidence.event_cost_ns)
-        run.predictions, run.prediction_note = outlook.predictions, outlook.note
-        run.floor_us, run.replayed_us = outlook.floor_us, outlook.replayed_us
-    if evidence.graph_calls:
-        run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
-    if run.timing:
-        run.metrics |= {f"{unit}_per_s": n * 1e6 / run.timing.median_us for unit, n in evidence.work_per_step.items()}
-    return run
+
+
+def _count(run: Run, evidence: Evidence, steps: Steps | None, stacks: Steps | None) -> None:
+    counted, with_lines = steps or stacks, stacks or steps
+    if not (counted and with_lines and counted.view.is_asynchronous and (counted.view.ops.launch >= 0).any()):
+        return
+    # A live run is one process, whatever its devices. A stranger's trace gets a run for each device.
+    run.counts = counts(counted, whole_process=evidence.is_live)
+    run.transfers = transfers(with_lines, evidence.is_live, evidence.sources)
+    run.cuda_graphs = graph_coverage(counted)
+
+
+def _predict(run: Run, evidence: Evidence, steps: Steps, remedies: list[Remedy]) -> None:
+    assert run.step
+    outlook = forecast(steps, run.step, run.time_us() or 0, remedies, evidence.event_cost_ns)
+    run.predictions, run.prediction_note = outlook.predictions, outlook.note
+    run.floor_us, run.replayed_us = outlook.floor_us, outlook.replayed_us
 
 
 def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
@@ -101,18 +123,25 @@ def _measure(run: Run, evidence: Evidence, steps: Steps, stacks: Steps) -> None:
     if median_us is not None or evidence.event_cost_ns:
         step = corrected(steps, step, evidence.event_cost_ns, evidence.launch_cost_ns, median_us)
     step.phases_us = rollups.phases(steps, step.wall_us / steps.wall_us if steps.wall_us else 1)
-    run.traced, run.step, run.bound = steps.traced(), step, bound_of(step)
-    run.on_gpu = run.on_gpu or view.on_gpu
-    run.device = run.device or view.device.name or (None if view.on_gpu else "CPU")
+    run.simulated = run.simulated or view.is_simulated
+    run.traced, run.step, run.bound = steps.traced(), step, None if run.simulated else bound_of(step)
+    run.on_gpu = run.on_gpu or view.is_asynchronous
+    if view.is_asynchronous or view.unseen_device:
+        run.device, run.accelerator = run.device or view.device.name, run.accelerator or timeline.accelerator
+    else:
+        run.device = run.device or "CPU"
     run.rank = timeline.rank if run.rank is None else run.rank
     run.environment |= timeline.versions
     run.kernels, run.operators = rollups.by_kernel(steps), rollups.by_operator(steps)
     run.modules, run.lines = rollups.by_module(stacks), rollups.by_line(stacks)
     run.ranges, run.components_us = rollups.by_range(steps), rollups.components(steps)
-    run.gaps, run.cuda_graphs = rollups.longest_gaps(steps), rollups.graph_coverage(steps)
-    run.picture = picture(steps)
-    if not view.on_gpu:
+    run.gaps = [] if run.simulated else rollups.longest_gaps(steps)
+    run.picture = step_timeline(steps)
+    if not view.is_asynchronous:
         step.kernels = sum(row.count for row in run.kernels)
+    if timeline.unread:
+        kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
+        run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
     run.notes += timeline.notes + _notes(steps, evidence)
 
 
@@ -137,11 +166,11 @@ def _notes(steps: Steps, evidence: Evidence) -> list[str]:
         )
     if len(view.events(Role.FRAME)):
         notes.append("The trace was recorded with stacks, which can nearly double host time.")
-    if view.on_gpu and not timeline.has_operators:
+    if view.is_asynchronous and not timeline.has_operators:
         notes.append("The trace has no operator events, so its host time cannot be split into Python and dispatch.")
-    if not view.on_gpu and not timeline.has_operators:
+    if not view.is_asynchronous and not timeline.has_operators:
         notes.append("The trace holds no kernels and no operators, so it cannot show where a step's time goes.")
-    elif not view.on_gpu and timeline.machine_has_gpu and not evidence.device:
+    elif not view.is_asynchronous and timeline.machine_has_gpu and not (evidence.is_live or view.unseen_device):
         notes.append("No GPU activity was recorded. If the model ran on a GPU, 'kernel' here is only launch cost.")
     return notes
 
@@ -155,32 +184,3 @@ def _with_calls(graphs: CudaGraphs, evidence: Evidence) -> CudaGraphs:
     if steady:
         graphs.hit_rate = sum(region.steady_calls.get("replay", 0) for region in graphs.regions) / steady
     return graphs
-
-
-def new_results(command: str, target: str, runs: list[Run]) -> Results:
-    return Results(diag_version=__version__, command=command, target=target, created=store.now(), runs=runs)
-
-
-def add_comparison(
-    results: Results,
-    baseline: Run,
-    candidate: Run,
-    paired: bool = False,
-    same_session: bool = True,
-    warnings: Sequence[str] = (),
-) -> None:
-    if comparison := compare_runs(baseline, candidate, paired, same_session):
-        is_control = same_session and candidate.name.rpartition("#")[0] == baseline.name.partition("#")[0]
-        if is_control and comparison.verdict != "same":
-            comparison.warnings.append(_CONTROL_DIFFERS)
-        slower = [] if is_control else list(slower_kernels(comparison))
-        candidate.findings = ordered([*candidate.findings, *slower])
-        comparison.new_findings = ordered([*comparison.new_findings, *slower])
-        comparison.warnings += warnings
-        results.comparisons.append(comparison)
-
-
-def add_straggler(ranks: list[RankWait]) -> None:
-    if found := straggler(ranks):
-        run, finding = found
-        run.findings = ordered([*run.findings, finding])

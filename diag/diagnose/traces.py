@@ -4,35 +4,23 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from diag.analysis.attribution import attribute
-from diag.analysis.steps import Steps
-from diag.analysis.view import View, views
-from diag.analysis.windows import StepChoice, find_windows
-from diag.diagnose.run import add_comparison, add_straggler, diagnose_run, new_results
+from diag.diagnose.across_runs import add_comparison, add_straggler, new_results
+from diag.diagnose.reader_process import ReaderProcesses
+from diag.diagnose.trace_file import TRACE_SUFFIXES, ReadOptions, diagnose_file, label_of
 from diag.errors import DiagError
-from diag.evidence import Evidence
 from diag.results import Results, Run
-from diag.rules.ranks import RankWait, collective_times
-from diag.trace.read import read_trace, trace_format
-from diag.trace.source import GZIP_MAGIC, OnProgress
+from diag.rules.timeline.straggler_rank import RankWait
+from diag.trace.byte_stream import GZIP_MAGIC
+from diag.trace.read import trace_format
 
-_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.gz)?$|\.gz$", re.IGNORECASE)
-_RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d+)", re.IGNORECASE)
 _PARALLEL_FROM_BYTES = 32 * 1024**2  # below this, starting processes takes longer than reading
 _GZIP_RATIO = 20
 _MEMORY_PER_BYTE = {"json": 1, "other": 3}  # generous: a SQLite row is far smaller than a JSON event
 _MEMORY_PER_PROCESS = 100 * 1024**2
 Progress = Callable[[str, float], None]
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    choices: tuple[StepChoice, ...] = (StepChoice(),)
-    nsys: str | None = None
-    memory_budget_bytes: int | None = None
 
 
 def trace_files(paths: Sequence[Path]) -> list[Path]:
@@ -43,7 +31,7 @@ def trace_files(paths: Sequence[Path]) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        found = [file for file in path.rglob("*") if file.is_file() and _SUFFIXES.search(file.name)]
+        found = [file for file in path.rglob("*") if file.is_file() and TRACE_SUFFIXES.search(file.name)]
         found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
         found = [file for file in found if not (file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in found)]
         if not found:
@@ -70,7 +58,7 @@ def diagnose_traces(paths: Sequence[Path], options: ReadOptions, progress: Progr
         ranks.sort(key=lambda rank: (rank.run.rank is None, rank.run.rank or 0))
         for rank in ranks:
             if rank.run.status == "ok":
-                device = rank.run.name.removeprefix(_label(Path(rank.run.trace or "")))
+                device = rank.run.name.removeprefix(label_of(Path(rank.run.trace or "")))
                 rank.run.name = f"rank {rank.run.rank}{device}"
     results = new_results("analyze", ", ".join(map(str, paths)), [rank.run for rank in ranks])
     make_names_distinct(results.runs)
@@ -92,40 +80,6 @@ def make_names_distinct(runs: list[Run]) -> None:
             run.name += f"#{seen[run.name]}"
 
 
-def diagnose_file(path: Path, options: ReadOptions, on_progress: OnProgress | None = None) -> list[RankWait]:
-    found = views(read_trace(path, on_progress, options.nsys))
-    ranks, failures = [], []
-    for view in found:
-        attribution = attribute(view)
-        try:
-            all_windows = [find_windows(view, choice) for choice in options.choices]
-        except DiagError as error:  # one process of several may lack the range
-            failures.append(error)
-            continue
-        for choice, windows in zip(options.choices, all_windows, strict=True):
-            steps = Steps(view, attribution, windows)
-            label = choice.name if len(options.choices) > 1 else _label(path)
-            run = diagnose_run(Evidence(name=f"{label}{_device_label(view, found)}"), steps)
-            run.trace = str(path.resolve())
-            if run.rank is None and (named := _RANK_IN_NAME.search(path.name)):
-                run.rank = int(named[1])
-            ranks.append(RankWait(run, collective_times(steps)))
-    if not ranks:
-        raise failures[0]
-    return ranks
-
-
-def _label(path: Path) -> str:
-    return _SUFFIXES.sub("", os.fsencode(path.name).decode(errors="replace")) or "trace"
-
-
-def _device_label(view: View, among: list[View]) -> str:
-    if len(among) == 1:
-        return ""
-    shared = sum(other.device.index == view.device.index for other in among) > 1
-    return (f" GPU {view.device.index}" if view.on_gpu else "") + (f" pid {view.device.process}" if shared else "")
-
-
 def _diagnose_or_fail(path: Path, options: ReadOptions) -> list[RankWait]:
     try:
         return diagnose_file(path, options)
@@ -134,7 +88,7 @@ def _diagnose_or_fail(path: Path, options: ReadOptions) -> list[RankWait]:
 
 
 def _failed(path: Path, options: ReadOptions, error: str) -> list[RankWait]:
-    return [RankWait(Run(name=_label(path), status="failed", error=error), []) for _ in options.choices]
+    return [RankWait(Run(name=label_of(path), status="failed", error=error), []) for _ in options.choices]
 
 
 def _diagnose_many(files: list[Path], options: ReadOptions, report: Progress) -> list[RankWait]:
@@ -146,10 +100,6 @@ def _diagnose_many(files: list[Path], options: ReadOptions, report: Progress) ->
             report(label, done / len(files))
             ranks += _diagnose_or_fail(file, options)
         return ranks
-
-    from concurrent.futures import ThreadPoolExecutor
-
-    from diag.diagnose.reader_process import ReaderProcesses
 
     with ThreadPoolExecutor(workers) as pool, ReaderProcesses() as readers:
         outcomes = pool.map(lambda file: readers.diagnose(file, options), files)

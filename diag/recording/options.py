@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from diag.errors import DiagError, suggest
+from diag.gpus import parse_gpus
 
 MAX_CYCLE = 64  # inputs taken from a generator
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64", "half": "float16"}
@@ -21,6 +22,7 @@ Schedule = Literal["interleaved", "sequential"]
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     device: str | None = None
+    simulate: str | None = None
     task: Task = "forward"
     batch_size: int | None = None
     seq_len: int | None = None
@@ -53,7 +55,7 @@ class Job(Struct, kw_only=True):
     options: Options
     peers: tuple[str, ...] = ()  # every backend of the run
     fixes: tuple[str, ...] = ()
-    check: bool = False  # trace the model's graphs without compiling kernels, and predict CUDA-graph faults
+    check: bool = False  # look for compiler and CUDA-graph faults, and time nothing
     folder: str = ""
     scratch: str = ""
 
@@ -81,8 +83,12 @@ def make_options(**values: Any) -> Options:
     for name in ("batch_size", "seq_len", "new_tokens", "inference_steps", "image_size", "rounds", "timeout"):
         if (value := getattr(options, name)) is not None and not value > 0:
             raise DiagError(f"{name} must be above zero, not {value}.")
-    if options.device and not re.fullmatch(r"cpu|cuda(:\d+)?", options.device):
-        raise DiagError(f"Unknown device '{options.device}'. Use cpu, cuda or cuda:N.")
+    if options.device and not re.fullmatch(r"cpu|(cuda|xpu|mps|mtia)(:\d+)?", options.device):
+        raise DiagError(f"Unknown device '{options.device}'. Use cpu, cuda, cuda:N, xpu, mps or mtia.")
+    if options.simulate is not None:
+        parse_gpus(options.simulate)
+        if not (options.device or "cuda").startswith("cuda"):
+            raise DiagError(f"--simulate gives a CUDA device, so it cannot go with --device {options.device}.")
     options.dtype = options.dtype and dtype_name(options.dtype)
     return options
 

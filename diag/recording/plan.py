@@ -7,7 +7,11 @@ from pathlib import Path
 
 from diag import store
 from diag.errors import DiagError
-from diag.evidence import Manifest
+
+CUPTI_STAYS = (
+    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, and others have measured 10 to 20% slower "
+    "steps from that. For a long job, use --stop and start it again without diag."
+)
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,25 @@ def rank_and_world() -> tuple[int, int] | None:
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and int(world) > 1 else None
 
 
-def claim_member(out: Path | None, target: str) -> tuple[Path, Path]:
+def claim_evidence_folder(out: Path | None, target: str) -> tuple[Path, Path]:
     """The run folder, and this process's own folder in it."""
     job = rank_and_world()
     if job is None:
         folder = store.new_folder(out, Path(target).stem)
-        member = folder / store.MEMBERS / "script"
+        evidence_folder = folder / store.EVIDENCE_FOLDERS / "script"
     else:
         # Every rank works out the same name, and passes over the same earlier runs.
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
         stem = store.slug(f"{Path(target).stem}-{job[1]}ranks" + ("" if run_id == "none" else f"-{run_id[:8]}"))
-        own = Path(store.MEMBERS, f"rank-{job[0]}")
+        own = Path(store.EVIDENCE_FOLDERS, f"rank-{job[0]}")
         numbered = (store.DEFAULT_ROOT / f"{stem}-{number}" for number in count(1))
         folder = out or next(candidate for candidate in numbered if not (candidate / own).exists())
-        member = folder / own
-        if member.exists() or (folder / store.RESULTS).exists():
+        evidence_folder = folder / own
+        if evidence_folder.exists() or (folder / store.RESULTS).exists():
             raise DiagError(f"{folder} already holds a run, and a run is never overwritten. Choose another --out.")
     try:
-        member.mkdir(parents=True)
+        evidence_folder.mkdir(parents=True)
     except OSError as error:
-        raise DiagError(f"Cannot create {member}: {error.strerror}.") from None
-    store.save(folder / store.MANIFEST, Manifest(command="run", target=target, created=store.now()))
-    return folder, member.resolve()  # the script may change directory
+        raise DiagError(f"Cannot create {evidence_folder}: {error.strerror}.") from None
+    store.save(folder / store.MANIFEST, store.new_manifest("run", target))
+    return folder, evidence_folder.resolve()  # the script may change directory

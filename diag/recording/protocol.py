@@ -1,5 +1,6 @@
-"""What a worker answers after each stage."""
+"""The stages that a worker is asked for, and what it answers after each."""
 
+from enum import Enum
 from typing import Literal
 
 from msgspec import Struct
@@ -9,7 +10,25 @@ from diag.evidence import Evidence
 REPLY_MARK = b"diag-reply "  # start-up hooks may print before the worker takes over its output
 JOB_FILE, ENVIRONMENT_FILE, REPLY_FILE = "job.json", "environment.json", "replies"  # for an unattended worker
 TRACE_TURNS = 8
-Failure = Literal["bad-input", "unavailable", "out-of-memory", "failed"]
+Failure = Literal["bad-input", "unavailable", "out-of-memory", "device-busy", "failed"]
+
+
+class Stage(Enum):
+    """Each value says what the worker is doing."""
+
+    START = "starting"
+    LOAD = "loading the target"
+    FIRST_CALL = "in the first call"
+    CHECK_OUTPUTS = "checking outputs"
+    WARM_UP = "warming up"
+    TIMED_ROUND = "being timed"
+    BEGIN_TRACE = "starting the profiler"
+    TRACE_TURN = "being traced"
+    END_TRACE = "saving its trace"
+    STACKS = "recording stacks"
+    FIND_HAZARDS = "looking for CUDA-graph hazards"
+    MARKED_STEPS = "being captured"
+    FINISH = "finishing"
 
 
 class Reply(Struct, kw_only=True):

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from diag.evidence import Evidence, Location, Phase, Seen, Signal
+from diag.evidence import Evidence, Location, Phase, Probe, Signal, SignalKind
+from diag.units import shorten
 
 MAX_SIGNALS = 2000
 
@@ -19,13 +20,13 @@ class Recorder:
         self.muted = False
         self._known: dict[tuple[object, ...], Signal] = {}
 
-    def add(self, seen: Seen, at: Location | None = None, text: str = "", **details: Any) -> Signal:
+    def add(self, kind: SignalKind, at: Location | None = None, text: str = "", **details: Any) -> Signal:
         """A signal with no line of the user's is put at their model."""
         at = at or Location()
         if not at.file:
             at = msgspec.structs.replace(self.evidence.model_at, library=at.library)
-        signal = Signal(seen=seen, at=at, text=text, phase=details.pop("phase", self.phase), **details)
-        key = (seen, at, text, signal.region, signal.phase)
+        signal = Signal(kind=kind, at=at, text=text, phase=details.pop("phase", self.phase), **details)
+        key = (kind, at, text, signal.region, signal.phase)
         if self.muted:
             return signal
         if key in self._known:
@@ -35,22 +36,21 @@ class Recorder:
             self.evidence.signals.append(signal)
         return self._known.get(key, signal)
 
-    def saw(self, *seen: Seen) -> list[Signal]:
-        return [signal for signal in self.evidence.signals if signal.seen in seen]
+    def saw(self, *kinds: SignalKind) -> list[Signal]:
+        return [signal for signal in self.evidence.signals if signal.kind in kinds]
 
     def note(self, text: str) -> None:
         if text not in self.evidence.notes:
             self.evidence.notes.append(text)
 
+    def blind(self, probe: Probe, why: str) -> None:
+        self.evidence.blind_probes.setdefault(probe, shorten(" ".join(why.split()), 200))
+
     @contextmanager
-    def probing(self, what: str) -> Iterator[None]:
+    def probing(self, probe: Probe) -> Iterator[None]:
         """Probes lean on torch's private parts. When one breaks, the run goes on and says what it missed."""
         try:
             yield
         except Exception as error:
             logging.getLogger(__name__).debug("probe failed", exc_info=True)
-            if not any(f"cannot see {what} " in warning for warning in self.evidence.warnings):
-                self.evidence.warnings.append(
-                    f"diag cannot see {what} with these library versions ({type(error).__name__}: {error}), "
-                    "so silence about them proves nothing."
-                )
+            self.blind(probe, f"{type(error).__name__}: {error}")

@@ -1,1 +1,1 @@
-"""Renderers. They read results and compute nothing."""
+"""Reports. sections/ says what they hold, and terminal.py, markdown.py and page.py each draw that. None computes."""

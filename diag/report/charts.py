@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 from diag.report import wording
 from diag.results import Comparison, Run, Sweep
@@ -53,6 +56,12 @@ def waterfall(comparison: Comparison) -> list[Bar]:
         Bar(kind, label, (min(a, b) - low) * scale, abs(b - a) * scale, text, detail)
         for kind, label, a, b, text, detail in spans
     ]
+
+
+def timelines(runs: list[Run]) -> tuple[list[dict[str, Any]], str]:
+    """The step timelines, and the same as JSON for a script element, in which only "<" can end the data early."""
+    drawn = [{"name": run.name, **msgspec.to_builtins(run.picture)} for run in runs]
+    return drawn, msgspec.json.encode(drawn).decode().replace("<", "\\u003c")
 
 
 def distributions(runs: list[Run]) -> list[tuple[Run, list[float], float]]:

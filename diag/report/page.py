@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 
 import jinja2
-import msgspec
 
 from diag import units
-from diag.report import charts, wording
+from diag.report.blocks import Medium
+from diag.report.sections import sections_for
+from diag.report.sections.footer import setting
 from diag.results import Results
 
-MAX_TIMELINES = 8
 _TEMPLATES = Path(__file__).parent / "templates"
 
 
@@ -20,27 +20,21 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": units.duration, "number": units.count, "kernel_label": units.kernel_label}
+    environment.filters |= {
+        "duration": units.duration,
+        "number": units.count,
+        "kind": lambda block: type(block).__name__,
+    }
     return environment.get_template("report.html")
 
 
 def as_page(results: Results) -> str:
-    pictured = [run for run in results.runs if run.picture]
-    pictured.sort(key=lambda run: not any(finding.code == "straggler-rank" for finding in run.findings))
-    shown = {id(run) for run in pictured[:MAX_TIMELINES]}
-    detailed = [run for run in results.runs if id(run) in shown or (not run.picture and run.status == "ok")]
-    timelines = [{"name": run.name, **msgspec.to_builtins(run.picture)} for run in detailed if run.picture]
     return _template().render(
         results=results,
-        detailed=[] if results.sweep else detailed,
-        left_out=len(pictured) - len(shown),
-        timelines=timelines,
-        # Inside a script element only "<" can end the data early.
-        timeline_data=msgspec.json.encode(timelines).decode().replace("<", "\\u003c"),
+        setting=setting(results),
+        blocks=[block for section in sections_for(results, Medium.PAGE) for block in section],
         style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
         script=(_TEMPLATES / "report.js").read_text(encoding="utf-8"),
-        wording=wording,
-        charts=charts,
     )
 
 

@@ -1,1 +1,1 @@
-"""One small function a finding. catalogue.py holds each one's explanation and usual fix."""
+"""One file for each finding, with its test, thresholds, explanation and fix. See docs/development.md."""

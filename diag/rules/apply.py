@@ -1,17 +1,46 @@
-"""Runs every rule on a case, merges repeats, and orders the findings by cost."""
+"""Runs every rule on one run, merges repeats, and orders the findings by cost."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from diag.results import Finding
-from diag.rules import compiler, cudagraphs, kernels, timeline, trust
-from diag.rules.case import Case
+from diag.analysis.predict import Remedy
+from diag.results import BlindSpot, Finding
 from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Blind
+from diag.rules.run_data import RunData
 
-_RULES = (*compiler.RULES, *cudagraphs.RULES, *timeline.RULES, *kernels.RULES, *trust.RULES)
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)
+    remedies: list[Remedy] = field(default_factory=list)
+    blind_spots: list[BlindSpot] = field(default_factory=list)
 
 
-def findings_for(case: Case) -> list[Finding]:
-    return ordered(found for rule in _RULES for found in rule(case))
+def apply_rules(data: RunData) -> Diagnosis:
+    diagnosis = Diagnosis()
+    for rule in CATALOGUE.values():
+        try:
+            for verdict in rule.find(data) if rule.find else ():
+                if isinstance(verdict, Finding):
+                    diagnosis.findings.append(verdict)
+                else:
+                    diagnosis.remedies.append(verdict)
+        except Blind as reason:
+            if all(finding.code != rule.code for finding in diagnosis.findings):
+                add_blind_spot(diagnosis.blind_spots, rule.code, str(reason))
+    diagnosis.findings = ordered(diagnosis.findings)
+    return diagnosis
+
+
+def add_blind_spot(spots: list[BlindSpot], code: str, reason: str) -> None:
+    if any(code in spot.codes for spot in spots):
+        return
+    for spot in spots:
+        if spot.reason == reason:
+            spot.codes.append(code)
+            return
+    spots.append(BlindSpot(codes=[code], reason=reason))
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
@@ -19,5 +48,5 @@ def ordered(findings: Iterable[Finding]) -> list[Finding]:
     for found in findings:
         place = (found.file, found.line, found.library) if found.file or found.library else found.message
         merged.setdefault((found.code, place), found)
-    codes = list(CATALOGUE)
-    return sorted(merged.values(), key=lambda found: (-(found.cost_us or 0), codes.index(found.code), found.line or 0))
+    rank = {code: position for position, code in enumerate(CATALOGUE)}
+    return sorted(merged.values(), key=lambda f: (-(f.cost_us or 0), rank.get(f.code, len(rank)), f.line or 0))

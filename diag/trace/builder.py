@@ -23,6 +23,7 @@ _OP_COLUMNS = {
     "in_graph": "?",
     "n_bytes": "i8",
 }
+_FLOW_COLUMNS = {"start": "i8", "end": "i8", "thread": "i4", "id": "i8", "is_backward": "?"}
 
 
 class Interner:
@@ -64,6 +65,7 @@ class TimelineBuilder:
         self.devices = Interner()  # of (process or None, device index)
         self.host = _Table(_HOST_COLUMNS)
         self.ops = _Table(_OP_COLUMNS)
+        self.autograd_flows = _Table(_FLOW_COLUMNS)
         self.device_details: dict[int, tuple[str | None, int | None]] = {}
 
     def build(self) -> Timeline:
@@ -98,6 +100,8 @@ class TimelineBuilder:
             thread_process=thread_process,
             devices=devices,
             origin_ns=origin,
+            accelerator="cuda" if len(launch) or len(calls) else None,
+            autograd_links=_autograd_links(self.autograd_flows.drain(), host, origin),
         )
 
     def _join(self, ops: dict[str, Any], calls: Ints, ids: Ints, processes: Ints) -> tuple[Ints, list[Device]]:
@@ -139,6 +143,21 @@ def _roles(host: dict[str, Any], names: list[str]) -> Any:
     for kind, name in np.argwhere(seen).tolist():
         table[kind, name] = role_of(kind, names[name])
     return table[host["kind"], host["name"]]
+
+
+def _autograd_links(flows: dict[str, Any], host: dict[str, Any], origin: int) -> tuple[Ints, Ints]:
+    """Each end of a flow is at the start of an operator on its thread."""
+    event = np.full(len(flows["id"]), -1, dtype=np.int64)
+    for thread in np.unique(flows["thread"]):
+        operators = np.flatnonzero((host["thread"] == thread) & (host["kind"] == Kind.OPERATOR))
+        rows = flows["thread"] == thread
+        latest = np.searchsorted(host["start"][operators], flows["start"][rows] - origin, side="right")
+        event[rows] = np.append(-1, operators)[latest]
+    is_backward = flows["is_backward"]
+    forward = _first_with_id(event[~is_backward], flows["id"][~is_backward], flows["id"][is_backward])
+    backward = event[is_backward]
+    whole = (forward >= 0) & (backward >= 0)
+    return forward[whole], backward[whole]
 
 
 def _first_with_id(calls: Ints, call_ids: Ints, wanted: Ints) -> Ints:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from diag.errors import DiagError
-from diag.trace.source import Source
+from diag.trace.byte_stream import ByteStream
 
 MAX_EVENT_BYTES = 16 * 1024**2
 MAX_NESTING = 100
@@ -34,8 +34,8 @@ _NOT_A_TRACE = "it is not a trace (expected torch.profiler JSON with traceEvents
 class EventStream(Generic[T]):
     """Iterate for batches of events. Afterwards, `header` holds the other top-level keys."""
 
-    def __init__(self, source: Source, decode: Callable[[bytes], list[T]]) -> None:
-        self.pieces = source.text()
+    def __init__(self, content: ByteStream, decode: Callable[[bytes], list[T]]) -> None:
+        self.pieces = content.text()
         self.decode = decode
         self.header: dict[str, Any] = {}
         self.truncated = False

@@ -1,7 +1,7 @@
 """Reads torch.profiler's Chrome-trace JSON, from the 2021 format on."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from decimal import Decimal
 from operator import attrgetter
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 
 from diag.errors import DiagError
 from diag.trace.builder import NO_CORRELATION, Interner, TimelineBuilder
+from diag.trace.byte_stream import ByteStream
 from diag.trace.jsonstream import EventStream
-from diag.trace.names import Kind, OpKind
-from diag.trace.source import Source
+from diag.trace.names import MPS_OPERATOR, Kind, OpKind
 from diag.trace.timeline import Ints, Timeline
 from diag.units import plural
 
@@ -24,6 +24,11 @@ HOST_CATEGORIES = {
     "user_annotation": Kind.ANNOTATION,
     "cuda_runtime": Kind.API,
     "cuda_driver": Kind.API,
+    "xpu_runtime": Kind.API,
+    "xpu_driver": Kind.API,
+    "mtia_runtime": Kind.API,
+    "privateuse1_runtime": Kind.API,
+    "privateuse1_driver": Kind.API,
     "Runtime": Kind.API,
     "runtime": Kind.API,
     "python_function": Kind.PYTHON,
@@ -36,7 +41,14 @@ DEVICE_CATEGORIES = {
     "gpu_memset": OpKind.MEMORY,
     "Memcpy": OpKind.MEMORY,
     "Memset": OpKind.MEMORY,
+    "mtia_ccp_events": OpKind.KERNEL,
 }
+# These repeat what other events say, or are no work.
+_IGNORED_CATEGORIES = {"Trace", "gpu_user_annotation", "cuda_sync", "xpu_sync", "cuda_event", "cuda_profiler_range"}
+_ACCELERATORS = {"xpu_runtime": "xpu", "xpu_driver": "xpu", "mtia_runtime": "mtia", "mtia_ccp_events": "mtia"}
+_ACCELERATORS |= {"privateuse1_runtime": "privateuse1", "privateuse1_driver": "privateuse1", "hpu_op": "hpu"}
+_DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 15: "hpu", 19: "mtia", 20: "privateuse1"}
+_AUTOGRAD_FLOW = "fwdbwd"
 _ON_DEVICE = 16
 _CODES: dict[str | None, int] = {
     **{category: int(kind) for category, kind in HOST_CATEGORIES.items()},
@@ -54,6 +66,7 @@ class _Args(msgspec.Struct, gc=False):
     device: Id = None
     stream: Id = None
     n_bytes: Id = msgspec.field(default=0, name="bytes")
+    device_type: Id = msgspec.field(default=None, name="Device Type")  # of a memory event
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -62,6 +75,7 @@ class _Event(msgspec.Struct, gc=False):
     name: Id = ""
     pid: Id = 0
     tid: Id = 0
+    id: Id = None
     ts: float | None = None
     dur: float | None = None
     args: _Args | None = None
@@ -81,9 +95,9 @@ _EXACT_DECODER = msgspec.json.Decoder(list[_ExactEvent], strict=False)
 _NO_ARGS = _Args()
 
 
-def read_kineto(source: Source) -> Timeline:
+def read_kineto(content: ByteStream) -> Timeline:
     reader = _Reader()
-    stream = EventStream(source, reader.decode)
+    stream = EventStream(content, reader.decode)
     for batch in stream:
         reader.add(batch)
     reader.pair_halves()
@@ -93,9 +107,12 @@ def read_kineto(source: Source) -> Timeline:
         _number(p.get("id")): (_typed(p.get("name"), str), _typed(p.get("computeMajor"), int)) for p in properties
     }
     timeline = reader.builder.build()
-    cut = stream.truncated or source.broken_gzip
+    timeline.accelerator = reader.accelerator(timeline)
+    timeline.unread = dict(reader.unread)
+    cut = stream.truncated or content.broken_gzip
     if not len(timeline.host.start) and not len(timeline.ops):
-        raise DiagError("it ends before its first whole event" if cut else "it holds no torch.profiler events")
+        kinds = f" (its categories are {', '.join(list(reader.unread)[:5])})" if reader.unread else ""
+        raise DiagError("it ends before its first whole event" if cut else f"it holds no torch.profiler events{kinds}")
 
     distributed = _typed(header.get("distributedInfo"), dict) or {}
     timeline.rank = _typed(distributed.get("rank"), int)
@@ -115,6 +132,9 @@ class _Reader:
     def __init__(self) -> None:
         self.builder = TimelineBuilder("kineto")
         self.unusable = 0
+        self.unread: Counter[str] = Counter()
+        self._categories: set[str | None] = set()
+        self._memory_devices: set[Id] = set()
         self._whole, self._exact = True, False
         self._halves: defaultdict[tuple[str, str], list[_Event]] = defaultdict(list)
         self._raw_threads = Interner()
@@ -136,12 +156,47 @@ class _Reader:
         return _EXACT_DECODER.decode(data)  # type: ignore[return-value]
 
     def add(self, batch: list[_Event]) -> None:
+        forms = set(map(attrgetter("ph", "cat"), batch))
+        self._categories.update(category for _, category in forms)
         complete = [event for event in batch if event.ph == "X" and event.cat in _CODES]
-        if not {"B", "E"}.isdisjoint(map(attrgetter("ph"), batch)):
+        if unknown := {category for ph, category in forms if ph == "X"} - _CODES.keys() - _IGNORED_CATEGORIES:
+            self.unread.update(str(event.cat) for event in batch if event.ph == "X" and event.cat in unknown)
+        if any(ph in ("B", "E") for ph, _ in forms):
             for event in batch:
                 if event.ph in ("B", "E") and _in_range(event.ts):
                     self._halves[str(event.pid), str(event.tid)].append(event)
+        if ("i", "cpu_instant_event") in forms:
+            self._memory_devices.update(event.args.device_type for event in batch if event.ph == "i" and event.args)
+        if ("s", _AUTOGRAD_FLOW) in forms or ("f", _AUTOGRAD_FLOW) in forms:
+            self._add_flows([event for event in batch if event.cat == _AUTOGRAD_FLOW and _in_range(event.ts)])
+        if ("X", "mtia_ccp_events") in forms or ("X", "mtia_runtime") in forms:
+            complete = _as_cuda_would_record(complete)
         self._add_complete(complete)
+
+    def accelerator(self, timeline: Timeline) -> str | None:
+        named = sorted(_ACCELERATORS[category] for category in self._categories if category in _ACCELERATORS)
+        if named:
+            return named[0]
+        if len(timeline.ops) or (timeline.host.kind == Kind.API).any():
+            return "cuda"
+        if timeline.names_where(MPS_OPERATOR).any():
+            return "mps"
+        return next((name for number, name in _DEVICE_TYPES.items() if number in self._memory_devices), None)
+
+    def _starts_ns(self, events: list[_Event]) -> Ints:
+        if self._exact:
+            return np.array([round(Decimal(event.ts or 0) * 1000) for event in events], dtype=np.int64)
+        return _nanoseconds(np.array([event.ts for event in events], dtype=float))
+
+    def _add_flows(self, events: list[_Event]) -> None:
+        starts = self._starts_ns(events)
+        self.builder.autograd_flows.add(
+            start=starts,
+            end=starts,
+            thread=self._threads(events),
+            id=self._integers([event.id for event in events]),
+            is_backward=[event.ph == "f" for event in events],
+        )
 
     def pair_halves(self) -> None:
         whole = []
@@ -168,10 +223,7 @@ class _Reader:
             self.unusable += int((~usable).sum())
             self._add_complete([event for event, keep in zip(events, usable, strict=True) if keep])
             return
-        if self._exact:
-            start = np.array([round(Decimal(event.ts or 0) * 1000) for event in events], dtype=np.int64)
-        else:
-            start = _nanoseconds(start_us)
+        start = self._starts_ns(events) if self._exact else _nanoseconds(start_us)
         end = start + _nanoseconds(length_us)
         code = np.array([_CODES[event.cat] for event in events], dtype=np.int8)
         name = self.builder.names.column([event.name for event in events])
@@ -222,6 +274,19 @@ class _Reader:
             return NO_CORRELATION
         number = _number(value)
         return number if number >= 0 else -2 - self._words.ids[value]
+
+
+def _as_cuda_would_record(events: list[_Event]) -> list[_Event]:
+    """MTIA files waits and copies with its kernels, and repeats each host sync on a track of the device's."""
+    kept = []
+    for event in events:
+        if event.cat == "mtia_ccp_events" and event.name == "dma_request":
+            event.cat = "gpu_memcpy"
+        is_wait = event.cat == "mtia_ccp_events" and event.name in ("event_wait", "event_record")
+        is_echo = event.cat == "mtia_runtime" and event.args is not None and event.pid == event.args.device
+        if not (is_wait or is_echo):
+            kept.append(event)
+    return kept
 
 
 def _number(value: object) -> int:

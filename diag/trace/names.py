@@ -42,6 +42,10 @@ MATMUL_KERNEL = re.compile(r"gemm|nvjet|^Cijk_|cutlass", re.IGNORECASE)
 SOFTMAX_KERNEL = re.compile(r"(?<!log)(?<!log_)soft_?max(_warp_)?forward", re.IGNORECASE)
 BATCHED_MATMUL_OP = re.compile(r"^aten::(bmm|baddbmm)$")
 SOFTMAX_OP = re.compile(r"^aten::_softmax$")
+MPS_OPERATOR = re.compile(r"^aten::(_?mps_\w+|\w+_(for_)?mps|linear_backward|matmul_backward)$")
+VALUE_READ = "aten::_local_scalar_dense"
+COPY_TO_DEVICE = re.compile(r"^Memcpy (HtoD|H2D|M2D)")
+COPY_TO_HOST = re.compile(r"^Memcpy (DtoH|D2H|D2M)")
 INPUT_COPY_KERNEL = re.compile(r"multi_tensor_apply|direct_copy|FillFunctor<long>")
 # What makes the host wait for the device, as it appears in a CPU trace.
 WOULD_SYNC = re.compile(
@@ -126,6 +130,7 @@ _EXACT = {STEP: Role.STEP, OWN_SYNC: Role.OWN_SYNC, FORWARD: Role.OWN_RANGE, CAP
 _API_ROLES = (
     (re.compile(r"GraphLaunch"), Role.GRAPH_LAUNCH),
     (re.compile(r"(Device|Stream|Event|Ctx|Thread)Synchronize"), Role.SYNC),
+    (re.compile(r"^(urEventWait|urQueueFinish|ze\w+Synchronize|synchronize(Stream|Device|Event))$"), Role.SYNC),
     (re.compile(r"Launch(?!Host)|Memcpy|Memset"), Role.LAUNCH),
     (re.compile(r"(Malloc|MallocHost|HostMalloc|HostAlloc|MemAlloc|MemCreate)$"), Role.ALLOCATE),
     (re.compile(r"(Free|FreeHost|MemRelease)$"), Role.FREE),

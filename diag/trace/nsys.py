@@ -16,8 +16,8 @@ import numpy as np
 
 from diag.errors import DiagError
 from diag.trace.builder import NO_CORRELATION, TimelineBuilder
+from diag.trace.byte_stream import OnProgress
 from diag.trace.names import WHOLE_GRAPH, Kind, OpKind
-from diag.trace.source import OnProgress
 from diag.trace.timeline import Ints, Timeline
 
 SQLITE_MAGIC = b"SQLite format 3\0"

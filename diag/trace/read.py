@@ -5,9 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from diag.errors import DiagError
+from diag.trace.byte_stream import GZIP_MAGIC, ByteStream, OnProgress
 from diag.trace.kineto import read_kineto
 from diag.trace.nsys import SQLITE_MAGIC, read_nsys
-from diag.trace.source import GZIP_MAGIC, OnProgress, Source
 from diag.trace.timeline import Timeline
 
 _NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
@@ -17,7 +17,7 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
     try:
         form = trace_format(path)
         if form == "json":
-            return read_kineto(Source(path, on_progress))
+            return read_kineto(ByteStream(path, on_progress))
         if form == "sqlite":
             return read_nsys(path, on_progress)
         with tempfile.TemporaryDirectory(prefix="diag-") as scratch:
@@ -28,7 +28,7 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
                 Nsys.find(nsys).export(path, export)
             else:
                 with export.open("wb") as file:
-                    file.writelines(Source(path).unpacked())
+                    file.writelines(ByteStream(path).unpacked())
             return read_nsys(export, on_progress)
     except OSError as error:
         raise DiagError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -38,7 +38,7 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
 
 def trace_format(path: Path) -> str:
     """One of sqlite, sqlite.gz, nsys-rep, or json for all else."""
-    with closing(Source(path).unpacked()) as pieces:
+    with closing(ByteStream(path).unpacked()) as pieces:
         head = next(pieces, b"")
     if head.startswith(SQLITE_MAGIC):
         with path.open("rb") as file:

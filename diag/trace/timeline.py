@@ -74,6 +74,9 @@ class Timeline:
     ops: DeviceOps
     thread_process: Ints
     devices: list[Device]
+    autograd_links: tuple[Ints, Ints]  # forward operators, and the backward operator of each
+    accelerator: str | None = None  # what the trace shows to be in use, with or without its work
+    unread: dict[str, int] = field(default_factory=dict)  # events of unknown categories
     origin_ns: int = 0
     rank: int | None = None
     world_size: int | None = None

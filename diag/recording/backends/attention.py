@@ -3,8 +3,8 @@
 from typing import Any
 
 from diag.errors import Unavailable
+from diag.recording.backend_names import parse_backend
 from diag.recording.backends.context import Context
-from diag.recording.backends.registry import parse_backend
 
 
 def apply(context: Context, name: str) -> None:

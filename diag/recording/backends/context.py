@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import importlib.util
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +11,16 @@ from typing import Any
 import torch
 
 from diag.errors import Unavailable
-from diag.evidence import Seen
-from diag.recording.backends.registry import Backend, parse_backend
+from diag.evidence import SignalKind
+from diag.gpus import is_simulated
+from diag.recording.backend_names import Backend, parse_backend
+from diag.recording.instruments.accelerator import device_name
+from diag.recording.probes.torch_internals import drop_forward_hooks
 from diag.recording.recorder import Recorder
-from diag.recording.workload import Workload
+from diag.recording.targets.workload import Workload
 
 Forward = Callable[..., Any]
+GRAPHS_WITHOUT_A_GPU = "Without a GPU, use --simulate, or `diag check` to predict CUDA-graph faults."
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Context:
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # run once the steps are over
 
     def no_effect(self, backend: str, why: str) -> None:
-        self.recorder.add(Seen.NO_EFFECT, text=why, subject=backend)
+        self.recorder.add(SignalKind.NO_EFFECT, text=why, subject=backend)
 
     def replace_forward(self, build: Callable[[Any], Forward]) -> None:
         """`build` gets each module, or the bare callable, and returns what shall run in its place.
@@ -41,9 +44,15 @@ class Context:
         Replacing forward, and not wrapping the module, is what makes generate() and pipelines reach the backend.
         """
         for module in self.workload.modules():
-            module.forward = build(module)
+            uses_backend, forward = self.workload.uses_backend, module.forward
+            built = build(module)
+            module.forward = like_forward(module, _either(uses_backend, built, forward)) if uses_backend else built
         if not self.workload.modules():
             self.workload.model = build(self.workload.model)
+
+
+def _either(choose_first: Callable[[], bool], first: Forward, second: Forward) -> Forward:
+    return lambda *args, **kwargs: (first if choose_first() else second)(*args, **kwargs)
 
 
 def twin(model: Any) -> Any:
@@ -51,7 +60,7 @@ def twin(model: Any) -> Any:
     if not isinstance(model, torch.nn.Module):
         return model
     other = copy.copy(model)
-    other._forward_hooks, other._forward_pre_hooks = OrderedDict(), OrderedDict()  # the original still runs these
+    drop_forward_hooks(other)  # the original still runs these
     return other
 
 
@@ -65,10 +74,9 @@ def need_package(module: str, backend: str, install: str) -> None:
         raise Unavailable(f"{backend} needs {module}: pip install {install}")
 
 
-def need_cuda(device: torch.device, backend: str) -> None:
+def need_cuda(device: torch.device, backend: str, instead: str = "") -> None:
     if device.type != "cuda":
-        instead = " On a CPU, `diag check` predicts CUDA-graph faults." * ("cudagraph" in backend)
-        raise Unavailable(f"{backend} needs a CUDA device.{instead}")
+        raise Unavailable(f"{backend} needs a CUDA device. {instead}".strip())
 
 
 def _module_of(backend: Backend) -> Any:
@@ -77,6 +85,8 @@ def _module_of(backend: Backend) -> Any:
 
 def require(spec: str, device: torch.device) -> None:
     for name, backend in parse_backend(spec):
+        if backend.own_cuda_runtime and is_simulated(device_name(device)):
+            raise Unavailable(f"{name} reaches the GPU past torch, where the simulated GPU cannot follow it.")
         getattr(_module_of(backend), "require", lambda *_: None)(device, name)
 
 

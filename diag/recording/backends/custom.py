@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from diag.errors import Unavailable
+from diag.evidence import Probe
+from diag.gpus import is_simulated
+from diag.recording.backend_names import entry_points
 from diag.recording.backends.context import Context
-from diag.recording.backends.registry import entry_points
-from diag.recording.outputs import fingerprint
+from diag.recording.probes.torch_internals import count_forward_hooks
 from diag.recording.targets.file import import_file
 
 
@@ -28,6 +30,8 @@ def apply(context: Context, name: str) -> None:
         )
     if result is not None and result is not workload.model:
         workload.model = result
+    elif _state(context) == before and is_simulated(context.recorder.evidence.device):
+        context.recorder.blind(Probe.BACKEND_EFFECT, "it may have changed only values, which a simulated GPU lacks")
     elif _state(context) == before:
         context.no_effect(name, "it returned the same model, with the same modules, weights and settings")
     context.tolerance = max(context.tolerance, getattr(function, "tolerance", 0.0))
@@ -46,7 +50,7 @@ def _find(name: str) -> Any:
 def _state(context: Context) -> object:
     parts = [part for module in context.workload.modules() for part in module.modules()]
     attributes = [{key: id(value) for key, value in vars(part).items()} for part in parts]
-    hooks = [len(part._forward_hooks) + len(part._forward_pre_hooks) for part in parts]
+    hooks = [count_forward_hooks(part) for part in parts]
     weights = [(id(p), type(p), p.dtype, p.stride()) for part in parts for p in part.parameters(recurse=False)]
     settings = torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.is_grad_enabled()
-    return [type(part) for part in parts], attributes, hooks, weights, settings, fingerprint(context.workload)
+    return [type(part) for part in parts], attributes, hooks, weights, settings, context.workload.fingerprint()

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from diag.errors import Unavailable
 from diag.recording.backends.context import Context, Forward, like_forward, twin
+from diag.recording.probes.ranges import Range
 from diag.recording.probes.thunder_repairs import disable_kv_cache
-from diag.recording.ranges import Range
+from diag.recording.probes.torch_internals import pytree
 from diag.trace import names
 
 Runner = Callable[..., Sequence[torch.Tensor]]
@@ -60,6 +60,7 @@ def replace_per_shape(context: Context, name: str, build: Build, opaque: bool = 
             leaves, structure = pytree.tree_flatten((args, kwargs))
             tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
             key = (
+                torch.is_autocast_enabled(context.device.type),
                 *kwargs,
                 *(
                     (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else _fixed(leaf, name)
@@ -90,7 +91,8 @@ def replace_per_shape(context: Context, name: str, build: Build, opaque: bool = 
             label.clear()
 
     context.replace_forward(for_model)
-    context.workload.labels += [labels] * opaque
+    if opaque:
+        context.workload.labels.append(labels)
     context.afterwards.append(lambda: None if built else context.no_effect(name, "the step never called forward"))
 
 

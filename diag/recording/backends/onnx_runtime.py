@@ -9,6 +9,7 @@ import torch
 from diag.errors import Unavailable
 from diag.recording.backends.context import Context, need_package
 from diag.recording.backends.fixed_shapes import Runner, need_inference, replace_per_shape
+from diag.recording.instruments.accelerator import uses_tf32
 
 
 def _provider(device: torch.device) -> str:
@@ -38,7 +39,7 @@ def apply(context: Context, name: str) -> None:
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = torch.get_num_threads()
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next backend's turn
-        where = {"device_id": device.index} if device.type == "cuda" else {}
+        where = {"device_id": device.index, "use_tf32": int(uses_tf32(device))} if device.type == "cuda" else {}
         session = onnxruntime.InferenceSession(file, settings, providers=[(_provider(device), where)])
         if session.get_providers()[0] != _provider(device):
             raise Unavailable(f"{name} could not load its CUDA libraries, and would run on the CPU. See the log.")

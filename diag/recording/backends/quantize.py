@@ -1,5 +1,7 @@
 """torchao's weight-only quantisation. It works in place, which is safe because each backend has its own process."""
 
+from typing import Any
+
 import torch
 
 from diag.errors import Unavailable
@@ -19,6 +21,13 @@ def require(device: torch.device, name: str) -> None:
         raise Unavailable("torchao's int4 kernels need a CUDA device, and bfloat16. On a CPU, use int8 or fp8.")
 
 
+def _only_quantising(config: Any) -> Any:
+    """By default torchao also turns on TF32 and several of Inductor's tunings, which the baseline would lack."""
+    if hasattr(config, "set_inductor_config"):
+        config.set_inductor_config = False
+    return config
+
+
 def apply(context: Context, name: str) -> None:
     from torchao import quantization
 
@@ -28,7 +37,7 @@ def apply(context: Context, name: str) -> None:
     modules = context.workload.modules()
     try:
         for module in modules:
-            quantization.quantize_(module, getattr(quantization, config)())
+            quantization.quantize_(module, _only_quantising(getattr(quantization, config)()))
     except ImportError as error:
         raise Unavailable(f"torchao needs another package for {name}. Install what it asks for: {error}") from None
     weights = [weight for module in modules for weight in module.parameters()]

@@ -2,6 +2,7 @@
 
 import torch
 
+from diag.evidence import Probe
 from diag.recording.backends.context import Context, need_package
 from diag.recording.backends.thunder_jit import load_thunder, observe
 from diag.recording.backends.torch_compile import compile_forward
@@ -23,7 +24,7 @@ def apply(context: Context, name: str) -> None:
 
     def report() -> None:
         recorder.evidence.guards = "Dynamo's guards and Thunder's prologues run on each call"
-        with recorder.probing("thunderfx's splits"):
+        with recorder.probing(Probe.THUNDER_SPLITS):
             thunder_state.report_splits(backend, recorder)
 
     context.afterwards.append(report)

@@ -1,6 +1,5 @@
 """thunder.jit, with or without its CUDA-graph transform."""
 
-import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,14 +7,23 @@ from typing import Any
 import torch
 
 from diag.errors import Unavailable
-from diag.recording.backends.context import Context, Forward, like_forward, need_cuda, need_package, twin
+from diag.evidence import Probe
+from diag.recording.backends.context import (
+    GRAPHS_WITHOUT_A_GPU,
+    Context,
+    Forward,
+    like_forward,
+    need_cuda,
+    need_package,
+    twin,
+)
 from diag.recording.probes import thunder_repairs, thunder_state
 
 
 def require(device: torch.device, name: str) -> None:
     need_package("thunder", name, "lightning-thunder")
     if name == "thunder-cudagraph":
-        need_cuda(device, name)
+        need_cuda(device, name, GRAPHS_WITHOUT_A_GPU)
 
 
 def import_or_explain(repairs: list[str]) -> Any:
@@ -31,20 +39,18 @@ def import_or_explain(repairs: list[str]) -> Any:
 def load_thunder(context: Context) -> Any:
     evidence = context.recorder.evidence
     thunder = import_or_explain(evidence.repairs)
-    if context.device.type == "cuda" and (warning := nvfuser_warning()):
+    if context.device.type == "cuda" and (warning := nvfuser_warning(thunder, evidence.repairs)):
         evidence.warnings.insert(0, warning)
     for module in context.workload.modules():
         thunder_repairs.repair_fast_path(module, evidence.repairs)
     return thunder
 
 
-def nvfuser_warning() -> str | None:
-    if any(map(importlib.util.find_spec, ("nvfuser", "nvfuser_direct"))):
-        return None
-    cuda, release = (torch.version.cuda or "").replace(".", ""), "".join(torch.__version__.split(".")[:2])
-    return (
-        "Thunder is running without nvFuser, its main fusion executor. Install it with "
-        f"`pip install nvfuser-cu{cuda}-torch{release}` (builds exist only for some torch releases)."
+def nvfuser_warning(thunder: Any, repairs: list[str]) -> str | None:
+    why = thunder_repairs.mend_nvfuser(thunder, repairs)
+    return why and (
+        f"Thunder is running without nvFuser, its main fusion executor. {why} NVIDIA builds it only for some releases "
+        "of torch and CUDA: see https://github.com/NVIDIA/Fuser."
     )
 
 
@@ -52,13 +58,13 @@ def observe(context: Context, name: str, jitted: Callable[[], list[Any]]) -> Non
     recorder, evidence = context.recorder, context.recorder.evidence
 
     def labels() -> AbstractContextManager[None]:
-        with recorder.probing("Thunder's prologue"):
+        with recorder.probing(Probe.THUNDER_PROLOGUE):
             thunder_state.describe_prologues(jitted())  # fails here, and not in a step, on an unknown layout
             return thunder_state.stage_labels(jitted())
         return nullcontext()
 
     def report() -> None:
-        with recorder.probing("Thunder's prologue"):
+        with recorder.probing(Probe.THUNDER_PROLOGUE):
             evidence.guards = thunder_state.describe_prologues(jitted())
             evidence.environment["thunder executors"] = thunder_state.executors(jitted())
             if evidence.guards is None:
@@ -80,7 +86,7 @@ def apply(context: Context, name: str) -> None:
             own.append(CUDAGraphTransform())
         transforms.extend(own)
         jitted.append(thunder.jit(twin(model), transforms=own))
-        with context.recorder.probing("Thunder's cache misses"):
+        with context.recorder.probing(Probe.THUNDER_MISSES):
             thunder_state.watch_misses(jitted[-1], context.recorder, "forward")
         return like_forward(model, getattr(jitted[-1], "forward", jitted[-1]))
 
@@ -90,6 +96,7 @@ def apply(context: Context, name: str) -> None:
 
     if context.workload.generates:
         context.failure_hint = "thunder.jit cannot trace transformers' KV caches. Use thunderfx to generate."
+    context.recorder.evidence.thunder_prologue = True
     context.replace_forward(build)
     observe(context, name, lambda: jitted)
     context.afterwards.append(prove_graphs)

@@ -4,6 +4,7 @@ A Dynamo backend runs AOTAutograd's graphs as they are, so no kernel is compiled
 graph manager to what it sees.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,14 +13,13 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from diag.evidence import Location, Phase, Seen
-from diag.recording import source
+from diag.evidence import Location, Phase, Probe, SignalKind
+from diag.recording import locations
 from diag.recording.probes.overwrites import OverwriteWatch, storages
 from diag.recording.probes.patching import wrap
 from diag.recording.recorder import Recorder
 
 MAX_SHAPES = 8  # torch warns from the ninth
-_WHAT = "CUDA-graph hazards"
 _REPLACED_BACKENDS = ("inductor", "cudagraphs", None)
 
 
@@ -35,13 +35,13 @@ class _Graph:
 class GraphForecast:
     def __init__(self, recorder: Recorder, stack: ExitStack) -> None:
         self.recorder = recorder
-        self.overwrites = OverwriteWatch(lambda at, text: self._predict(Seen.OUTPUT_OVERWRITTEN, at, text))
+        self.overwrites = OverwriteWatch(lambda at, text: self._predict(SignalKind.OUTPUT_OVERWRITTEN, at, text))
         self._graphs: list[_Graph] = []
         self._outputs: set[StorageWeakRef] = set()  # of the calls since the last generation began
         self._generation: int | None = None
         self._pending = self._new_step = False
         self._pending_steps = 0
-        self._found: dict[tuple[Seen, Location], str] = {}
+        self._found: dict[tuple[SignalKind, Location], str] = {}
         wrap(stack, torch, "compile", self._around_compile)
 
     def _around_compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -56,22 +56,20 @@ class GraphForecast:
     def report(self) -> None:
         for graph in self._graphs:
             if len(graph.shapes) > MAX_SHAPES:
-                self._predict(Seen.MANY_SHAPES, graph.at, f"{len(graph.shapes)} shapes")
-        for (seen, at), text in self._found.items():
-            self.recorder.add(seen, at, text, predicted=True)
+                self._predict(SignalKind.MANY_SHAPES, graph.at, f"{len(graph.shapes)} shapes")
+        for (kind, at), text in self._found.items():
+            self.recorder.add(kind, at, text, predicted=True, static_input_moved=kind == SignalKind.RERECORD)
 
-    def _predict(self, seen: Seen, at: Location | None, text: str = "") -> None:
-        self._found.setdefault((seen, at or Location()), text)
+    def _predict(self, kind: SignalKind, at: Location | None, text: str = "") -> None:
+        self._found.setdefault((kind, at or Location()), text)
 
     def _backend(self, module: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         from torch._dynamo.backends.common import aot_autograd
 
-        with self.recorder.probing(_WHAT):
+        with self.recorder.probing(Probe.GRAPH_HAZARDS):
             for node in module.graph.nodes:
-                # A device taken from a tensor arrives as a torch.device, so only the user's own words match.
-                named = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
-                if node.target == "cpu" or "cpu" in named:
-                    self._predict(Seen.CPU_TENSOR, _node_at(node))
+                if _names_the_cpu(node) or _is_made_on_cpu_and_moved(node):
+                    self._predict(SignalKind.CPU_TENSOR, _node_at(node))
         compiled = aot_autograd(
             fw_compiler=lambda graph, _: self._forward(graph, needs_backward=True),
             inference_compiler=lambda graph, _: self._forward(graph, needs_backward=False),
@@ -89,11 +87,11 @@ class GraphForecast:
     def _forward(self, module: torch.fx.GraphModule, needs_backward: bool) -> Callable[[list[Any]], Any]:
         graph = _Graph()
         self._graphs.append(graph)
-        with self.recorder.probing(_WHAT):
+        with self.recorder.probing(Probe.GRAPH_HAZARDS):
             self._inspect(module, graph)
 
         def run(inputs: list[Any]) -> Any:
-            with self.recorder.probing(_WHAT):
+            with self.recorder.probing(Probe.GRAPH_HAZARDS):
                 self._before_call(graph, inputs)
             outputs = module(*inputs)
             self._outputs |= storages(outputs) - storages(inputs)
@@ -125,13 +123,13 @@ class GraphForecast:
             filter(_indexes_by_mask, module.graph.nodes), None
         )
         if found is not None:
-            self._predict(Seen.INCOMPATIBLE_OP, _node_at(found), str(found.target))
+            self._predict(SignalKind.INCOMPATIBLE_OP, _node_at(found), str(found.target))
 
     def _before_call(self, graph: _Graph, inputs: list[Any]) -> None:
         from torch._dynamo.mutation_guard import GenerationTracker
         from torch._inductor.cudagraph_trees import MarkStepBox
 
-        graph.at = graph.at or source.call_site()
+        graph.at = graph.at or locations.call_site()
         self._outputs = {output for output in self._outputs if not output.expired()}
         marked = MarkStepBox.mark_step_counter
         generation = marked or GenerationTracker.generation
@@ -141,24 +139,42 @@ class GraphForecast:
         elif self._new_step and self._pending and self._outputs:
             self._pending_steps += 1
             if self._pending_steps > 1:
-                self._predict(Seen.PENDING_BACKWARD, graph.at)
+                self._predict(SignalKind.PENDING_BACKWARD, graph.at)
         self._generation, self._new_step = generation, False
 
         for index, at in graph.mutated.items():
             if not storages([inputs[index]]) <= self._outputs:  # a graph may change what an earlier one made
-                self._predict(Seen.MUTATED_INPUT, at)
+                self._predict(SignalKind.MUTATED_INPUT, at)
         graph.shapes.add(tuple(value for value in inputs if isinstance(value, int)))
         addresses = tuple(inputs[index].data_ptr() for index in graph.static if type(inputs[index]) in _PLAIN)
         if graph.addresses and addresses not in graph.addresses and self.recorder.phase == Phase.OBSERVED:
-            self._predict(Seen.RERECORD, graph.at, "a parameter's or buffer's address changed")
+            self._predict(SignalKind.RERECORD, graph.at, "a parameter's or buffer's address changed")
         graph.addresses.add(addresses)
 
 
+_FACTORIES = (torch.arange, torch.linspace, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def _node_at(node: Any) -> Location:
-    return source.locate([*source.users_stack(), *source.frames_in(node.meta.get("stack_trace") or "")])
+    return locations.locate([*locations.users_stack(), *locations.frames_in(node.meta.get("stack_trace") or "")])
+
+
+def _names_the_cpu(node: Any) -> bool:
+    """In so many words, on its own line. A variable or a choice that says "cpu" here would say "cuda" on a GPU."""
+    named = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
+    if "cpu" not in named:
+        return node.target == "cpu"
+    line = _node_at(node).source or ""
+    return bool(re.search(r"""["']cpu["']""", line)) and "cuda" not in line
+
+
+def _is_made_on_cpu_and_moved(node: Any) -> bool:
+    """As in torch.arange(n).to(x.device)."""
+    if node.target != "to" or not any(isinstance(value, torch.device) for value in (*node.args, *node.kwargs.values())):
+        return False
+    made = node.args[0]
+    return getattr(made, "target", None) in _FACTORIES and made.kwargs.get("device") is None
 
 
 def _indexes_by_mask(node: Any) -> bool:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from diag.recording.probes.patching import hide_from_dynamo, replace
-from diag.recording.ranges import light_range
+from diag.recording.probes.ranges import light_range
 from diag.trace import names
 from diag.units import shorten
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from diag.evidence import Location
-from diag.recording import source
+from diag.recording import locations
 from diag.recording.probes.patching import hide_from_dynamo
-from diag.recording.ranges import light_range
+from diag.recording.probes.ranges import light_range
 from diag.trace import names
 
 MAX_LINE_RANGES = 200_000  # a hot pure-Python loop would otherwise fill memory
@@ -28,12 +28,12 @@ def following(on_event: OnEvent, called: set[CodeType]) -> Iterator[None]:
 
     def on_call(frame: FrameType, event: str, value: object) -> Any:
         called.add(frame.f_code)
-        return in_frame if source.is_users(frame.f_code.co_filename) else None
+        return in_frame if locations.is_users(frame.f_code.co_filename) else None
 
     hide_from_dynamo(in_frame, on_call)
     running, frame = [], sys._getframe().f_back
     while frame:
-        if source.is_users(frame.f_code.co_filename):
+        if locations.is_users(frame.f_code.co_filename):
             running.append((frame, frame.f_trace))
             frame.f_trace = in_frame
         frame = frame.f_back
@@ -72,7 +72,7 @@ def line_ranges(sources: dict[str, str], called: set[CodeType]) -> Iterator[None
     finally:
         for unfinished in reversed(open_ranges.values()):
             unfinished.__exit__(None, None, None)
-        sources.update({f"{file}:{line}": source.source_text(file, line) or "" for file, line in labels})
+        sources.update({f"{file}:{line}": locations.source_text(file, line) or "" for file, line in labels})
 
 
 def find_mover(modules: list[torch.nn.Module], run_step: Callable[[], object]) -> tuple[Location, str] | None:
@@ -90,7 +90,7 @@ def find_mover(modules: list[torch.nn.Module], run_step: Callable[[], object]) -
         if not found and frame in last_line:
             moved = [name for name, address in addresses().items() if before.get(name, address) != address]
             if moved:
-                found.append((source.locate([(frame.f_code.co_filename, last_line[frame])]), moved[0]))
+                found.append((locations.locate([(frame.f_code.co_filename, last_line[frame])]), moved[0]))
         last_line[frame] = frame.f_lineno
 
     with following(on_event, set()):

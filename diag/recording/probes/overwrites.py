@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from diag.evidence import Location
-from diag.recording import source
+from diag.recording import locations
 from diag.recording.probes.patching import hide_from_dynamo
 
 _MAX_SEARCHES = 12  # each one walks every Python object
@@ -39,7 +39,7 @@ class OverwriteWatch:
             @classmethod
             def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 if getattr(function, "__name__", "") not in _METADATA:
-                    watch._found(source.locate(source.users_stack()), "it is read here")
+                    watch._found(locations.locate(locations.users_stack()), "it is read here")
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs or {})
 
@@ -48,11 +48,11 @@ class OverwriteWatch:
 
     def made(self, outputs: set[StorageWeakRef]) -> None:
         if self.active:
-            self._fresh |= dict.fromkeys(outputs, source.call_site())
+            self._fresh |= dict.fromkeys(outputs, locations.call_site())
 
     def made_gradients(self, gradients: set[StorageWeakRef]) -> None:
         if self.active and any(not gradient.expired() for gradient in self._stale_gradients):
-            at = source.locate(source.users_stack())
+            at = locations.locate(locations.users_stack())
             self._found(at, "gradients accumulate in it: allocate .grad beforehand, and zero it in place")
         self._fresh_gradients |= gradients
 
@@ -61,7 +61,7 @@ class OverwriteWatch:
         self._stale_gradients, self._fresh_gradients, self._fresh = self._fresh_gradients, set(), {}
         self._stale |= alive
         if self.active and inputs & self._stale.keys():
-            self._found(source.call_site(), "it is passed to a later call")
+            self._found(locations.call_site(), "it is passed to a later call")
         elif self.active and alive and self._searches < _MAX_SEARCHES:
             self._searches += 1
             for tensor in _objects_of(torch.Tensor):

@@ -29,43 +29,21 @@ def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
     replace(stack, owner, name, wrapper)
 
 
-class _Listener(logging.Handler):
-    def __init__(self, receive: Callable[[str], None]) -> None:
-        super().__init__()
-        self.receive = receive
+def listen(stack: ExitStack, name: str, receive: Callable[[str], None]) -> None:
+    """Hear all that one of torch's loggers says, whatever levels, filters or logging.disable() the user has set.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.receive(record.getMessage())
+    The user sees no more than before.
+    """
+    logger = logging.getLogger(name)
+    is_wanted, handle = logger.isEnabledFor, logger.handle
 
+    def handle_ours_first(record: logging.LogRecord) -> None:
+        receive(record.getMessage())
+        if is_wanted(record.levelno):
+            handle(record)
 
-def listen(stack: ExitStack, name: str, receive: Callable[[str], None], debug: bool = False) -> None:
-    """Hear one of torch's loggers. With `debug`, turn it up without showing the user any more than before."""
-    from torch._logging import _internal
-
-    logger, listener = logging.getLogger(name), _Listener(receive)
-    wanted = [logger.level, logger.propagate]
-
-    def attach() -> None:
-        if listener not in logger.handlers:
-            logger.addHandler(listener)
-        if debug and not logger.isEnabledFor(logging.DEBUG):
-            wanted[:] = logger.level, logger.propagate
-            logger.setLevel(logging.DEBUG)
-            logger.propagate = False
-
-    def detach() -> None:
-        logger.removeHandler(listener)
-        logger.setLevel(wanted[0])
-        logger.propagate = bool(wanted[1])
-
-    def after_set_logs(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        wanted[:] = logger.level, logger.propagate
-        attach()
-
-    attach()
-    stack.callback(detach)
-    wrap(stack, _internal, "_init_logs", after_set_logs)
+    replace(stack, logger, "isEnabledFor", lambda level: True)
+    replace(stack, logger, "handle", handle_ours_first)
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from diag.recording.probes.patching import replace, wrap
+from diag.recording.probes.ranges import Range
 from diag.recording.probes.wrappers import Wrapper, WrapperProbe
-from diag.recording.ranges import Range
 from diag.trace import names
 
 _MAX_ROOTS = 32
@@ -36,6 +36,9 @@ class RootWatch:
 
     def modules(self) -> list[torch.nn.Module]:
         return [root for root in self._roots.values() if isinstance(root, torch.nn.Module)]
+
+    def is_running(self) -> bool:
+        return self._inside
 
     def discover(self) -> None:
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

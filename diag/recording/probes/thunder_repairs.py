@@ -1,5 +1,6 @@
 """Makes Thunder work on releases of torch and transformers that it does not know. Repairs apply only if needed."""
 
+import importlib.util
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -72,3 +73,20 @@ def disable_kv_cache(module: Any) -> bool:
 
 def _submodules(module: Any) -> list[Any]:
     return list(module.modules()) if isinstance(module, torch.nn.Module) else []
+
+
+def mend_nvfuser(thunder: Any, repairs: list[str]) -> str | None:
+    """Says why Thunder runs without nvFuser, if it does. Only Thunder knows whether it took the installed one."""
+    executor = thunder.extend.get_executor("nvfuser")
+    if executor is None:
+        return "Thunder found no nvFuser that it can use."
+    if "nvfuser" in sys.modules or importlib.util.find_spec("nvfuser"):
+        return None
+    # From 0.2.36 nvFuser has only this module, and Thunder 0.2.6 imports the old one at its first fusion.
+    direct = sys.modules.get("nvfuser_direct")
+    if direct and hasattr(direct, "compute_tensor_descriptor"):
+        sys.modules["nvfuser"] = direct
+        repairs.append("let Thunder import nvfuser_direct as nvfuser")
+        return None
+    thunder.extend.remove_default_executor(executor)
+    return "The installed nvFuser lacks the `nvfuser` module, which this Thunder needs."

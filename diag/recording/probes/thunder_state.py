@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diag.evidence import Seen
-from diag.recording import source
-from diag.recording.ranges import labelled
+from diag.evidence import Probe, SignalKind
+from diag.recording import locations
+from diag.recording.probes.ranges import labelled
 from diag.recording.recorder import Recorder
 from diag.trace import names
 from diag.units import plural, shorten
@@ -53,9 +53,12 @@ def watch_misses(jitted: Any, recorder: Recorder, subject: str) -> None:
     class Cache(list[Any]):
         def append(self, entry: Any) -> None:
             if self:
-                with recorder.probing("the reasons for Thunder's cache misses"):
+                with recorder.probing(Probe.THUNDER_MISS_REASONS):
                     recorder.add(
-                        Seen.THUNDER_MISS, source.locate(source.users_stack()), _why(self[-1]), subject=subject
+                        SignalKind.THUNDER_MISS,
+                        locations.locate(locations.users_stack()),
+                        _why(self[-1]),
+                        subject=subject,
                     )
             super().append(entry)
 
@@ -88,7 +91,7 @@ def report_splits(backend: Any, recorder: Recorder) -> None:
         for reason in info.split_reasons or []:
             named = re.search(r"name: (\w+)", reason.info or "")
             node = nodes.get(named[1]) if named else None
-            at = source.locate(source.frames_in(node.meta.get("stack_trace") or "")) if node else None
+            at = locations.locate(locations.frames_in(node.meta.get("stack_trace") or "")) if node else None
             target = getattr(node.target, "__name__", node.target) if node else None
             text = f"Thunder cannot run {target}" if node else shorten(str(reason.info), 200)
-            recorder.add(Seen.THUNDER_SPLIT, at, text, subject=pieces)
+            recorder.add(SignalKind.THUNDER_SPLIT, at, text, subject=pieces)

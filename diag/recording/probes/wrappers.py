@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from diag.evidence import Location, Seen
-from diag.recording import source
+from diag.evidence import Location, Probe, SignalKind
+from diag.recording import locations
 from diag.recording.probes.dynamo import graphs_compiled
 from diag.recording.probes.patching import wrap
 from diag.recording.recorder import Recorder
@@ -40,23 +40,25 @@ class WrapperProbe:
         self.wrappers: list[Wrapper] = []
         self.on_new: Callable[[Wrapper], None] = lambda wrapper: None
         self._graphs_before = 0
-        with recorder.probing("compiled wrappers that never run"):
+        with recorder.probing(Probe.UNUSED_WRAPPERS):
             self._graphs_before = graphs_compiled()
             wrap(stack, torch._dynamo.eval_frame.OptimizeContext, "__call__", self._around_creation)
 
     def _around_creation(self, original: Callable[..., Any], context: Any, function: Any) -> Any:
-        with self.recorder.probing("compiled wrappers that never run"):
-            callers = [frame for frame in source.stack() if not (source.is_torch(frame[0]) or _is_probe(frame[0]))]
+        with self.recorder.probing(Probe.UNUSED_WRAPPERS):
+            callers = [
+                frame for frame in locations.stack() if not (locations.is_torch(frame[0]) or _is_probe(frame[0]))
+            ]
             # A library's own wrappers are its own business, and torch wraps some things twice.
-            asked = callers and (source.is_users(callers[-1][0]) or source.is_backend(callers[-1][0]))
+            asked = callers and (locations.is_users(callers[-1][0]) or locations.is_backend(callers[-1][0]))
             if asked and not any(wrapper.context is context for wrapper in self.wrappers):
-                self._register(context, function, source.locate(callers))
+                self._register(context, function, locations.locate(callers))
         return original(context, function)
 
     def _register(self, context: Any, function: Any, at: Location) -> None:
         owner = getattr(function, "__self__", function)
         name = type(owner).__name__ if isinstance(owner, torch.nn.Module) else getattr(function, "__name__", "callable")
-        wrapper = Wrapper(context, name, source.code_of(owner) or source.code_of(function), at)
+        wrapper = Wrapper(context, name, locations.code_of(owner) or locations.code_of(function), at)
 
         def first_call() -> Callable[[], None]:
             wrapper.called = True
@@ -77,9 +79,9 @@ class WrapperProbe:
         for wrapper in self.wrappers:
             bypassed = wrapper.code in ran_eagerly and all(wrapper.code is not other.code for other in called)
             if not wrapper.called and (bypassed or (compiled_nothing and not called)):
-                self.recorder.add(Seen.WRAPPER_UNUSED, wrapper.at, subject=wrapper.name)
-        if called and compiled_nothing and not self.recorder.saw(Seen.BREAK, Seen.FALLBACK):
-            self.recorder.add(Seen.NOTHING_COMPILED, called[0].at, subject=called[0].name)
+                self.recorder.add(SignalKind.WRAPPER_UNUSED, wrapper.at, subject=wrapper.name)
+        if called and compiled_nothing and not self.recorder.saw(SignalKind.BREAK, SignalKind.FALLBACK):
+            self.recorder.add(SignalKind.NOTHING_COMPILED, called[0].at, subject=called[0].name)
 
 
 def _is_probe(file: str) -> bool:

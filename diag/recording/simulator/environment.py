@@ -1,15 +1,25 @@
 """The environment variables that put a child process on the simulated GPU."""
 
 import os
+from collections.abc import Callable
 
-from diag.gpus import SIMULATED_MARK, parse_gpus
-from diag.recording.simulator.build import CUDA_LIBRARY, VALUES_LIBRARY, built
+from diag.gpus import MAX_SIMULATED_GPUS, SIMULATED_MARK, parse_gpus
+from diag.recording.simulator.build import CUDA_LIBRARY, VALUES_LIBRARY, build_folder, built
 from diag.recording.simulator.toolchain import find_toolchain
 
 
-def simulator_environment(gpus: str, may_outgrow: bool = False) -> dict[str, str]:
+def prepare_simulator(progress: Callable[[str, float | None], None] | None = None) -> None:
+    """Builds it, or says why it cannot run, before any run folder is made."""
+    toolchain = find_toolchain()
+    if progress and not build_folder(toolchain).exists():
+        progress("building the simulated GPU, once", None)
+    built(toolchain)
+
+
+def simulator_environment(gpus: str, at_least: int = 1, may_outgrow: bool = False) -> dict[str, str]:
     """With `may_outgrow`, a model that does not fit runs on, so that its whole need can be reported."""
     gpu, count = parse_gpus(gpus)
+    count = min(max(count, at_least), MAX_SIMULATED_GPUS)
     folder = built(find_toolchain())
     # The loader splits LD_PRELOAD at spaces, and LD_LIBRARY_PATH only at colons.
     library = CUDA_LIBRARY if " " in str(folder) else str(folder / CUDA_LIBRARY)

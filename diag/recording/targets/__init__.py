@@ -3,7 +3,7 @@
 import torch
 
 from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX, PICKLE_PREFIX, Options
-from diag.recording.workload import Workload, seed_everything
+from diag.recording.targets.workload import Workload, seed_everything
 
 
 def load_target(target: str, options: Options, device: torch.device) -> Workload:

@@ -15,11 +15,12 @@ import torch
 
 from diag.errors import DiagError
 from diag.evidence import Location
-from diag.recording import source
+from diag.recording import locations
+from diag.recording.instruments.accelerator import is_asynchronous
+from diag.recording.instruments.tensors import map_tensors, tensors_in
 from diag.recording.options import MAX_CYCLE, Options
-from diag.recording.shipping import unpack
-from diag.recording.tensors import map_tensors, tensors_in
-from diag.recording.workload import Workload, seed_everything
+from diag.recording.pickled_target import unpack
+from diag.recording.targets.workload import Workload, seed_everything
 
 _FOR_SCRIPTS = "For a script, use `diag run`."
 _WHEN_REQUIRED = {"batch_size": 1, "seq_len": 128, "dtype": torch.float32}
@@ -94,15 +95,23 @@ def _build(target: str, offered: Mapping[str, Any], options: Options, device: to
     inputs = list(islice(made, MAX_CYCLE + 1)) if cycled else [made]
     if not inputs or (made is None and "step" not in offered):
         raise DiagError(f"{target} gives no inputs. Return a tensor, tuple, list or dict, or yield some.")
+    own_devices = _chosen_devices(model, options)
+    device = own_devices[0] if own_devices else device
+    is_split = len(own_devices) > 1
     if isinstance(model, torch.nn.Module):
-        _place(model, None if "device" in model_took else device, None if "dtype" in model_took else dtype)
+        _place(model, None if "device" in model_took or is_split else device, None if "dtype" in model_took else dtype)
+    if is_split and any(is_asynchronous(tensor.device) for tensor in tensors_in(inputs)):
+        inputs_took.add("device")
     place = (None if "device" in inputs_took else device, None if "dtype" in inputs_took else dtype)
     workload = Workload(
         model, [map_tensors(lambda tensor: _placed(tensor, *place), each) for each in inputs[:MAX_CYCLE]]
     )
-    workload.at = source.defined_at(model, offered.get("get_model"), offered.get("step"))
+    workload.at = locations.defined_at(model, offered.get("get_model"), offered.get("step"))
     if not workload.at.file and "__file__" in offered:
         workload.at = _assignment_of_model(offered["__file__"])
+    workload.device = next(filter(is_asynchronous, own_devices), None)
+    if is_split:
+        workload.notes.append(f"The model is split over {', '.join(map(str, own_devices))}, and was left so.")
     if cycled:
         capped = f"the first {MAX_CYCLE}" if len(inputs) > MAX_CYCLE else str(len(inputs))
         workload.notes.append(f"Steps cycle through {capped} inputs, made beforehand. `diag run` times a loader too.")
@@ -124,6 +133,18 @@ def _with_step(workload: Workload, step: Any, options: Options) -> Workload:
     return workload.for_training() if options.task == "train" else workload.for_inference()
 
 
+def _chosen_devices(model: Any, options: Options) -> list[torch.device]:
+    """Where the target put its model, in the order of its weights. Empty where diag is to place it."""
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    devices = list(dict.fromkeys(weight.device for weight in weights if not weight.is_meta))
+    if len(devices) > 1 and options.device not in (None, "cuda"):
+        raise DiagError(
+            f"The model is split over {', '.join(map(str, devices))}, and --device {options.device} would undo that. "
+            "Leave --device out, or build the model on one device."
+        )
+    return devices if any(map(is_asynchronous, devices)) and options.device in (None, "cuda") else []
+
+
 def _place(model: torch.nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
     if device is not None and any(t.device != device for t in (*model.parameters(), *model.buffers())):
         model.to(device)
@@ -138,4 +159,6 @@ def _placed(tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtyp
 
 def _assignment_of_model(file: str) -> Location:
     lines = enumerate(linecache.getlines(file), 1)
-    return source.locate([(file, next((n for n, text in lines if text.startswith(("model ", "model:", "model="))), 1))])
+    return locations.locate(
+        [(file, next((n for n, text in lines if text.startswith(("model ", "model:", "model="))), 1))]
+    )

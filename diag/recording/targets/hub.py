@@ -1,10 +1,13 @@
 """Errors from loading a model by name, put in plain words."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
 
 from diag.errors import DiagError
-from diag.recording.device import is_out_of_memory
+from diag.recording.failures import Fault, fault_of
+from diag.recording.options import Options
 from diag.units import shorten
 
 MODEL_FILE_HINT = "For any other model, write a file with get_model() and get_inputs(), and give that as the target."
@@ -17,7 +20,7 @@ def loading(target: str) -> Iterator[None]:
     except DiagError:
         raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if fault_of(error) in (Fault.OUT_OF_MEMORY, Fault.DEVICE_BUSY):
             raise
         text = " ".join(str(error).split())
         if "trust_remote_code" in text:
@@ -31,3 +34,8 @@ def loading(target: str) -> Iterator[None]:
         else:
             cause = shorten(text, 300)
         raise DiagError(f"Cannot load {target}. {cause} {MODEL_FILE_HINT}") from None
+
+
+def where_to_initialise(options: Options, device: torch.device) -> AbstractContextManager[object]:
+    """Random weights on a simulated GPU take neither time nor RAM. Elsewhere the CPU gives the same ones everywhere."""
+    return device if options.simulate else nullcontext()

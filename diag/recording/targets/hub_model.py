@@ -10,11 +10,11 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from diag.errors import DiagError
-from diag.recording.device import synchronize
+from diag.recording.instruments.accelerator import synchronize
 from diag.recording.options import Options
 from diag.recording.probes.thunder_repairs import disable_kv_cache
-from diag.recording.targets.hub import MODEL_FILE_HINT, loading
-from diag.recording.workload import Workload, seed_everything
+from diag.recording.targets.hub import MODEL_FILE_HINT, loading, where_to_initialise
+from diag.recording.targets.workload import Workload, seed_everything
 
 DEFAULT_SEQ_LEN = 128
 DEFAULT_AUDIO_SAMPLES = 16_000
@@ -30,10 +30,14 @@ def load_model(name: str, options: Options, device: torch.device) -> Workload:
         seed_everything(options.seed)
         if not options.random_weights:
             model = kind.from_pretrained(name, dtype=dtype, **remote)
-        elif hasattr(kind, "from_config"):
-            model = kind.from_config(config, dtype=dtype, **remote)
         else:
-            model = kind._from_config(config, dtype=dtype)
+            with where_to_initialise(options, device):
+                is_auto = hasattr(kind, "from_config")
+                model = (
+                    kind.from_config(config, dtype=dtype, **remote)
+                    if is_auto
+                    else kind._from_config(config, dtype=dtype)
+                )
     model.to(device)
     seed_everything(options.seed)
     inputs = {
@@ -133,15 +137,41 @@ class _TokenClock:
         pass
 
 
+class _StaticGeneration:
+    """Generates as transformers does when it compiles: an eager prefill, and one cache for every call.
+
+    The cache is allocated during the prefill, and marked as static only outside compiled code. Without that mark, or
+    with a new cache for each call, no CUDA graph of the decode can replay.
+    """
+
+    def __init__(self, workload: Workload) -> None:
+        self._cache: Any = None
+        self._prefilled = False
+        workload.uses_backend = self._is_decoding
+        workload.notes.append("With a static cache, backends run the decoding only. The prefill is eager.")
+
+    def _is_decoding(self) -> bool:
+        is_decoding, self._prefilled = self._prefilled, True
+        return is_decoding
+
+    def __call__(self, model: Any, **given: Any) -> Any:
+        self._prefilled = False
+        if self._cache is None:
+            output = model.generate(**given, cache_implementation="static", return_dict_in_generate=True)
+            self._cache = output.past_key_values
+            return output.sequences
+        self._cache.reset()
+        return model.generate(**given, past_key_values=self._cache, cache_implementation=None)
+
+
 def _generating(workload: Workload, options: Options, device: torch.device) -> Workload:
     settings: dict[str, Any] = {"do_sample": False, "num_beams": 1, "max_new_tokens": options.new_tokens}
     # transformers compiles by itself with a static cache, which would make `eager` something else.
     settings |= {"min_new_tokens": options.new_tokens, "disable_compile": True}
-    if options.static_cache:
-        settings["cache_implementation"] = "static"
+    generate = _StaticGeneration(workload) if options.static_cache else lambda model, **given: model.generate(**given)
 
     def step(model: Any, inputs: dict[str, Any], **more: Any) -> Any:
-        return model.generate(**inputs, **settings, **more)
+        return generate(model, **inputs, **settings, **more)
 
     def first_token() -> dict[str, float]:
         waits = []

@@ -11,9 +11,9 @@ import torch
 from diag.errors import DiagError, suggest
 from diag.recording.options import PIPELINES, Options
 from diag.recording.probes.patching import replace
-from diag.recording.ranges import labelled
-from diag.recording.targets.hub import MODEL_FILE_HINT, loading
-from diag.recording.workload import Workload, seed_everything
+from diag.recording.probes.ranges import labelled
+from diag.recording.targets.hub import MODEL_FILE_HINT, loading, where_to_initialise
+from diag.recording.targets.workload import Workload, seed_everything
 from diag.trace import names
 
 PROMPT = "a photograph of a lighthouse at dusk"
@@ -31,7 +31,7 @@ def load_pipeline(name: str, options: Options, device: torch.device) -> Workload
         raise DiagError("--task and --seq-len do not apply to diffusers: targets.")
     dtype = getattr(torch, options.dtype or "float32")
     with loading(f"diffusers:{name}"):
-        pipe = _load(diffusers, name, options, dtype)
+        pipe = _load(diffusers, name, options, device, dtype)
     denoiser = getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
     if denoiser is None:
         raise DiagError(f"{type(pipe).__name__} has no unet or transformer to act on. {MODEL_FILE_HINT}")
@@ -62,9 +62,10 @@ def load_pipeline(name: str, options: Options, device: torch.device) -> Workload
     return workload.for_inference()
 
 
-def _load(diffusers: Any, name: str, options: Options, dtype: torch.dtype) -> Any:
+def _load(diffusers: Any, name: str, options: Options, device: torch.device, dtype: torch.dtype) -> Any:
     index = diffusers.DiffusionPipeline.load_config(name)
-    given = _random_components(name, index) if options.random_weights else {}
+    with where_to_initialise(options, device):
+        given = _random_components(name, index) if options.random_weights else {}
     pipe = diffusers.DiffusionPipeline.from_pretrained(
         name, torch_dtype=dtype, trust_remote_code=options.trust_remote_code, **given
     )

@@ -13,7 +13,7 @@ for (const table of document.querySelectorAll("table.sortable")) {
   }));
 }
 
-const timelines = JSON.parse(document.getElementById("timelines").textContent);
+const timelines = JSON.parse(document.getElementById("timelines")?.textContent ?? "[]");
 if (timelines.length) showTimelines();
 
 function showTimelines() {

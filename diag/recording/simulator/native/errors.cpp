@@ -35,6 +35,7 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorAssert: return "device-side assert triggered";
     case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
     case cudaErrorStreamCaptureInvalidated: return "operation failed due to a previous error during capture";
+    case cudaErrorLaunchTimeout: return "the simulated GPU stopped a loop that keeps reading its values";
     default: return "operation not supported by the simulated GPU";
   }
 }

@@ -55,6 +55,19 @@ bool reserve(int device, size_t bytes) {
   return true;
 }
 
+// A program that keeps reading the device, while no step ends, is waiting for a value that nothing computes.
+struct Reads {
+  static constexpr uint64_t MANY = 50000, SOME = 1000, LONG_NS = 60ull * 1000 * 1000 * 1000;
+  uint64_t count = 0, since_ns = 0;
+
+  bool are_endless() {
+    if (!count++) since_ns = now_ns();
+    if (count < MANY && (count < SOME || now_ns() - since_ns < LONG_NS)) return false;
+    count = 0;
+    return true;
+  }
+} reads;
+
 struct Allocation {
   int device;
   size_t bytes;
@@ -88,6 +101,8 @@ void move_bytes(const Work& work) {
 using namespace simulator;
 
 extern "C" {
+void diag_simulator_mark_progress() { reads.count = 0; }
+
 int diag_simulator_outgrown() {
   LOCKED;
   for (int device = 0; device < model().count; device++)
@@ -158,7 +173,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (kind == cudaMemcpyDeviceToHost && reads.are_endless()) return fail(cudaErrorLaunchTimeout);
   return submit(RUNTIME_CALL(cudaMemcpyAsync_v3020), false, stream, {Work::COPY, nullptr, to, from, bytes});
 }
 

@@ -1,0 +1,63 @@
+"""One trace file becomes a run for each of its devices."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from diag.analysis.attribution import attribute
+from diag.analysis.device_view import DeviceView, views
+from diag.analysis.steps import Steps
+from diag.analysis.windows import StepChoice, find_windows
+from diag.diagnose.run import diagnose_run
+from diag.errors import DiagError
+from diag.evidence import Evidence
+from diag.rules.timeline.straggler_rank import RankWait, collective_times
+from diag.trace.byte_stream import OnProgress
+from diag.trace.read import read_trace
+
+TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.gz)?$|\.gz$", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    choices: tuple[StepChoice, ...] = (StepChoice(),)
+    nsys: str | None = None
+    memory_budget_bytes: int | None = None
+
+
+def diagnose_file(path: Path, options: ReadOptions, on_progress: OnProgress | None = None) -> list[RankWait]:
+    found = views(read_trace(path, on_progress, options.nsys))
+    ranks, failures = [], []
+    for view in found:
+        attribution = attribute(view)
+        try:
+            all_windows = [find_windows(view, choice) for choice in options.choices]
+        except DiagError as error:  # one process of several may lack the range
+            failures.append(error)
+            continue
+        for choice, windows in zip(options.choices, all_windows, strict=True):
+            steps = Steps(view, attribution, windows)
+            label = choice.name if len(options.choices) > 1 else label_of(path)
+            run = diagnose_run(Evidence(name=f"{label}{_device_label(view, found)}"), steps)
+            run.trace = str(path.resolve())
+            if run.rank is None and (named := _RANK_IN_NAME.search(path.name)):
+                run.rank = int(named[1])
+            ranks.append(RankWait(run, collective_times(steps)))
+    if not ranks:
+        raise failures[0]
+    return ranks
+
+
+def label_of(path: Path) -> str:
+    return TRACE_SUFFIXES.sub("", os.fsencode(path.name).decode(errors="replace")) or "trace"
+
+
+def _device_label(view: DeviceView, among: list[DeviceView]) -> str:
+    if len(among) == 1:
+        return ""
+    shared = sum(other.device.index == view.device.index for other in among) > 1
+    return (f" GPU {view.device.index}" if view.is_asynchronous else "") + (
+        f" pid {view.device.process}" if shared else ""
+    )

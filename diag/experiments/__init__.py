@@ -1,0 +1,1 @@
+"""Sweeps and trials of fixes: many runs, and a decision."""

@@ -1,0 +1,1 @@
+"""Writers for other tools: CSV, Perfetto and TensorBoard."""

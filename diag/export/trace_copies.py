@@ -1,0 +1,171 @@
+"""Copies of a run's traces for other viewers. The originals are never changed."""
+
+import gzip
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from diag import store
+from diag.analysis.attribution import attribute
+from diag.analysis.device_view import views
+from diag.analysis.step_timeline import idle_causes
+from diag.analysis.steps import Steps
+from diag.analysis.windows import StepChoice, find_windows
+from diag.errors import DiagError
+from diag.results import Results, Run
+from diag.trace import names
+from diag.trace.byte_stream import ByteStream
+from diag.trace.jsonstream import EventStream
+from diag.trace.names import Kind, OpKind
+from diag.trace.read import read_trace, trace_format
+from diag.trace.timeline import Timeline
+
+Event = dict[str, Any]
+TENSORBOARD_FOLDER = "tensorboard"
+_CATEGORIES = {
+    Kind.OPERATOR: "cpu_op",
+    Kind.ANNOTATION: "user_annotation",
+    Kind.API: "cuda_runtime",
+    Kind.PYTHON: "python_function",
+    Kind.OVERHEAD: "overhead",
+}
+_DIAG_PROCESS = 2**24  # above any real process id
+
+
+def write_for_tensorboard(folder: Path, results: Results) -> Path:
+    """A log folder with one run for each backend, and the report for our own tab."""
+    logdir = folder / TENSORBOARD_FOLDER
+    try:
+        logdir.mkdir(exist_ok=True)
+        if (folder / store.REPORT_PAGE).exists():
+            for name in (store.REPORT_PAGE, store.RESULTS):
+                shutil.copyfile(folder / name, logdir / name)
+    except OSError as error:
+        raise DiagError(
+            f"Cannot write {logdir}: {error.strerror}. Copy the run to a folder that you can write."
+        ) from None
+    ranks = all(run.rank is not None for run in results.runs) and results.command != "compare"
+    used: set[Path] = set()
+    for run in results.runs:
+        trace = folder / (run.trace or "")
+        if not trace.is_file() or (results.command != "compare" and trace in used):
+            continue
+        name = store.slug(run.name).replace(".", "_")
+        copy = logdir / ("ranks" if ranks else name) / f"{name}.pt.trace.json.gz"
+        while copy in used:  # names that differ only in characters that a file name cannot hold
+            copy = copy.parent.with_name(copy.parent.name + "_") / copy.name
+        used |= {trace, copy}
+        if not copy.exists():
+            header: dict[str, Any] = {"schemaVersion": 1}
+            _write(copy, _for_plugin(_events(trace, header)), header)
+    return logdir
+
+
+def _for_plugin(events: Iterable[Event]) -> Iterator[Event]:
+    """torch-tb-profiler knows only the category names of 2022, and without them gives operators no GPU time."""
+    steps = count(1)
+    for event in events:
+        category, name = event.get("cat"), str(event.get("name"))
+        if category == "gpu_user_annotation" or name.startswith((names.BACKEND_PREFIX, names.PHASE_PREFIX)):
+            continue
+        if name == names.STEP:
+            event |= {"name": f"{names.PROFILER_STEP_PREFIX}{next(steps)}", "cat": "user_annotation"}
+        elif category in ("cuda_runtime", "cuda_driver"):
+            event["cat"] = "runtime"
+        elif category == "user_annotation" and not name.startswith((names.PROFILER_STEP_PREFIX, "nccl:", "gloo:")):
+            event["cat"] = "cpu_op"
+        yield event
+
+
+def write_annotated(folder: Path, run: Run) -> Path:
+    """The trace, with one more process: the causes of the idle gaps, and the findings."""
+    trace, header = folder / str(run.trace), {}  # type: ignore[var-annotated]
+    timeline = read_trace(trace)
+
+    def events() -> Iterator[Event]:
+        yield from _events(trace, header)
+        yield {"ph": "M", "name": "process_name", "pid": _DIAG_PROCESS, "args": {"name": "diag"}}
+        tracks = count(1)
+        for view in views(timeline):
+            track = next(tracks)
+            yield _track_name(
+                track, f"idle gaps by cause{f' (GPU {view.device.index})' if view.is_asynchronous else ''}"
+            )
+            for cause, idle in idle_causes(
+                Steps(view, attribute(view), find_windows(view, StepChoice(whole=True)))
+            ).items():
+                for start, end in zip(idle.starts.tolist(), idle.ends.tolist(), strict=True):
+                    yield _span(timeline, cause, "diag", _DIAG_PROCESS, track, start, end)
+        for finding, track in zip(run.findings, tracks, strict=False):
+            yield _track_name(track, f"finding: {finding.code}")
+            span = _span(timeline, finding.code, "diag", _DIAG_PROCESS, track, *view.extent)
+            yield span | {"args": msgspec.to_builtins(finding)}
+
+    copy = folder / "perfetto" / f"{store.slug(run.name)}.json.gz"
+    _write(copy, events(), header)
+    return copy
+
+
+def _track_name(track: int, name: str) -> Event:
+    return {"ph": "M", "name": "thread_name", "pid": _DIAG_PROCESS, "tid": track, "args": {"name": name}}
+
+
+def _span(timeline: Timeline, name: str, category: str, pid: int, tid: int, start: int, end: int) -> Event:
+    times = {"ts": (start + timeline.origin_ns) / 1e3, "dur": (end - start) / 1e3}
+    return {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, **times}
+
+
+def _events(trace: Path, header: dict[str, Any]) -> Iterator[Event]:
+    """`header` is filled in once the events have been read."""
+    if trace_format(trace) != "json":
+        yield from _timeline_events(read_trace(trace))
+        return
+    stream = EventStream(ByteStream(trace), msgspec.json.Decoder(list[Event]).decode)
+    for batch in stream:
+        yield from batch
+    header.update(stream.header)
+
+
+def _timeline_events(timeline: Timeline) -> Iterator[Event]:
+    host, ops = timeline.host, timeline.ops
+    columns = (host.name, host.kind, host.thread, host.start, host.end)
+    for index, (name, kind, thread, start, end) in enumerate(
+        zip(*(column.tolist() for column in columns), strict=True)
+    ):
+        span = _span(
+            timeline,
+            timeline.names[name],
+            _CATEGORIES[kind],
+            int(timeline.thread_process[thread]),
+            thread + 1,
+            start,
+            end,
+        )
+        yield span | {"args": {"correlation": index} if kind == Kind.API else {}}
+    op_columns = (ops.name, ops.kind, ops.device, ops.stream, ops.launch, ops.start, ops.end)
+    for name, kind, device, stream, launch, start, end in zip(*(column.tolist() for column in op_columns), strict=True):
+        gpu = timeline.devices[device].index or 0
+        span = _span(
+            timeline, timeline.names[name], "gpu_memcpy" if kind == OpKind.MEMORY else "kernel", gpu, stream, start, end
+        )
+        yield span | {"args": {"correlation": launch, "device": gpu, "stream": stream}}
+
+
+def _write(path: Path, events: Iterable[Event], header: dict[str, Any]) -> None:
+    scratch = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with gzip.open(scratch, "wb", compresslevel=1) as file:
+            file.write(b'{"traceEvents":[')
+            for number, event in enumerate(events):
+                file.write((b",\n" if number else b"\n") + msgspec.json.encode(event))
+            file.write(b"\n]" + (b"," + msgspec.json.encode(header)[1:] if header else b"}"))
+        scratch.replace(path)
+    except OSError as error:
+        raise DiagError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,57 @@
+"""Sorts the errors of torch and its libraries into kinds. They have no types for these, so their words are read."""
+
+import re
+from collections.abc import Iterator
+from enum import Enum
+
+from diag.recording.simulator.controls import LOOP_STOPPED
+
+
+class Fault(Enum):
+    OUT_OF_MEMORY = (
+        r"(?i)out of memory|can't allocate memory|failed to allocate memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
+        r"|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_NOT_INITIALIZED"  # when there is no room for a handle
+    )
+    DEVICE_BUSY = r"busy or unavailable"
+    NO_CUDA = r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs"
+    NO_SUCH_GPU = r"invalid device ordinal|Invalid device id"
+    CAPTURE = r"when stream is capturing|previous error during capture|during CUDA graph capture"
+    OUTPUT_OVERWRITTEN = r"overwritten by a subsequent"
+    ENDLESS_READS = LOOP_STOPPED
+    NOT_SIMULATED = r"not supported by the simulated GPU|cusolver\w*Create|cusparseCreate"
+
+
+_ON_THE_SIMULATOR = {
+    Fault.NO_SUCH_GPU: "One GPU is simulated, unless you ask for more, as with --simulate 2xa100.",
+    Fault.ENDLESS_READS: "No kernel runs on a simulated GPU, so the value that would end this loop never comes.",
+    Fault.NOT_SIMULATED: "The simulated GPU has no cuSOLVER, cuSPARSE or memory shared between processes.",
+    None: "If this depends on a tensor's value, the cause may be that a simulated GPU computes none.",
+}
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and then each that was being handled when the one before was raised."""
+    visited: set[int] = set()
+    current: BaseException | None = error
+    while current and id(current) not in visited:
+        visited.add(id(current))
+        yield current
+        current = current.__cause__ or current.__context__
+
+
+def fault_of(error: BaseException) -> Fault | None:
+    if isinstance(error, MemoryError):
+        return Fault.OUT_OF_MEMORY
+    texts = [str(cause) for cause in causes(error)]
+    return next((fault for text in texts for fault in Fault if re.search(fault.value, text)), None)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """A failed capture raises again as it is ended. Only the first error has the offending line."""
+    if fault_of(error) != Fault.CAPTURE:
+        return error
+    return [cause for cause in causes(error) if re.search(Fault.CAPTURE.value, str(cause))][-1]
+
+
+def simulation_hint(error: BaseException) -> str:
+    return _ON_THE_SIMULATOR.get(fault_of(error), "")

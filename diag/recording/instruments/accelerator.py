@@ -1,0 +1,164 @@
+"""All that differs between a CPU and an accelerator, and between one accelerator and another."""
+
+import os
+import platform
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+from diag.errors import DiagError
+from diag.evidence import Evidence
+from diag.recording.probes.ranges import Range
+from diag.trace import names
+from diag.units import size
+
+_LIBRARIES = {"transformers": "transformers", "diffusers": "diffusers", "thunder": "lightning-thunder"}
+_LIBRARIES |= {name: name for name in ("torchao", "onnxruntime", "torch_tensorrt", "triton")}
+
+
+def choose_device(name: str | None) -> torch.device:
+    """Without a name, no GPU is touched: the target may turn out to want another one."""
+    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cpu":
+        return device
+    available = torch.get_device_module(device.type).device_count()
+    if (device.index or 0) >= available:
+        instead = "--simulate a100 or --device cpu" if device.type == "cuda" and not available else "--device cpu"
+        raise DiagError(f"There is no {name} device here (torch sees {available}). Use {instead}.")
+    device = torch.device(device.type, device.index or 0)
+    if name:
+        make_current(device)
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    if is_asynchronous(device) and hasattr(module := torch.get_device_module(device.type), "set_device"):
+        module.set_device(device)
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether its work is queued, and runs while the host goes on."""
+    return device.type != "cpu"
+
+
+def devices_in_use() -> list[torch.device]:
+    """Those on which torch holds memory, with the fullest first. Without any, the CPU."""
+    held: dict[torch.device, int] = {}
+    for kind in ("cuda", "xpu", "mtia"):
+        module = getattr(torch, kind, None)
+        if module and module.is_initialized():
+            for index in range(module.device_count()):
+                held[torch.device(kind, index)] = module.memory_stats(index).get("reserved_bytes.all.peak", 0)
+    if torch.backends.mps.is_available():
+        held[torch.device("mps", 0)] = torch.mps.current_allocated_memory()
+    return sorted(filter(held.__getitem__, held), key=lambda device: -held[device]) or [torch.device("cpu")]
+
+
+def synchronize(*devices: torch.device) -> None:
+    for device in devices:
+        if is_asynchronous(device):
+            torch.accelerator.synchronize(device)
+
+
+def own_sync(*devices: torch.device) -> None:
+    """Marked, so that it is never taken for one of the user's."""
+    with Range(names.OWN_SYNC):
+        synchronize(*devices)
+
+
+def is_capturing() -> bool:
+    """A sync would then ruin the CUDA graph that is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_broken(*devices: torch.device) -> bool:
+    """After some errors, such as a kernel's failed assertion, every later call in the process fails too."""
+    try:
+        synchronize(*devices)
+    except RuntimeError:
+        return True
+    return False
+
+
+def describe(evidence: Evidence, device: torch.device) -> None:
+    evidence.device, evidence.on_gpu = device_name(device), is_asynchronous(device)
+    evidence.accelerator = device.type if evidence.on_gpu else None
+    evidence.environment |= environment(device)
+
+
+def device_name(device: torch.device) -> str:
+    if is_asynchronous(device):
+        named = getattr(torch.get_device_module(device.type), "get_device_name", None)
+        return str(named(device)) if named else device.type.upper()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(f"CPU ({line.partition(':')[2].strip()})" for line in lines if line.startswith("model name"))
+    return f"CPU ({platform.processor() or platform.machine()})"
+
+
+def reset_peak_memory(*devices: torch.device) -> None:
+    for device in devices:
+        if reset := getattr(torch.get_device_module(device.type), "reset_peak_memory_stats", None):
+            reset(device)
+
+
+def peak_memory(*devices: torch.device) -> int | None:
+    """What torch allocated on the fullest accelerator; the whole process's resident peak on a CPU."""
+    if is_asynchronous(devices[0]):
+        module = torch.get_device_module(devices[0].type)
+        if not hasattr(module, "max_memory_allocated"):
+            return None
+        return max(int(module.max_memory_allocated(device)) + _free_in_graph_pools(device) for device in devices)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def set_tf32(on: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = on
+    torch.backends.cudnn.allow_tf32 = on
+
+
+def uses_tf32(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul
+    # Reading the old flag raises once the new setting has been used.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    found = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "system": f"{platform.system()} {platform.machine()}",
+        "threads": str(torch.get_num_threads()),
+    }
+    for module, distribution in _LIBRARIES.items():
+        if module in sys.modules:
+            with suppress(metadata.PackageNotFoundError):
+                found[module] = metadata.version(distribution)
+    if device.type == "cuda":
+        found |= {"cuda": str(torch.version.cuda or torch.version.hip), "tf32": "on" if uses_tf32(device) else "off"}
+    if "NVIDIA_TF32_OVERRIDE" in os.environ:
+        found["NVIDIA_TF32_OVERRIDE"] = os.environ["NVIDIA_TF32_OVERRIDE"]
+    return found
+
+
+def _free_in_graph_pools(device: torch.device) -> int:
+    """A replay allocates nothing, and yet a graph's pool is needed whole, and serves nothing else."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    pooled = [s for s in segments if s["device"] == device.index and any(s.get("segment_pool_id", ()))]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+
+
+def does_not_fit(device: torch.device, needed_bytes: int | None = None) -> str:
+    has = size(torch.cuda.get_device_properties(device).total_memory)
+    needs = f"it needs {size(needed_bytes)} or more, and " if needed_bytes else ""
+    return f"It does not fit: {needs}the {device_name(device)} has {has}. Try a smaller batch or dtype."

@@ -1,0 +1,114 @@
+"""Tells the user's code from libraries, and points at their lines."""
+
+import inspect
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from types import CodeType
+
+from diag.evidence import Location
+from diag.recording.failures import first_error
+from diag.units import shorten
+
+Frames = list[tuple[str, int]]
+_OURS = str(Path(__file__).resolve().parent.parent) + os.sep
+_STANDARD = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib", "scripts")})
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_BOILERPLATE = re.compile(r"Set TORCH|Search for `cuda|CUDA kernel errors might be")
+_TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+@cache
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<ipython", "<stdin>", "<python-input"))
+    path = os.path.realpath(file)
+    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "\0"
+    if not file.endswith(".py") and not os.path.isfile(path):  # code that Thunder and FX make
+        return False
+    return not (_INSTALLED.search(path) or path.startswith((_OURS, generated, *_STANDARD)) or "torchinductor_" in path)
+
+
+def is_torch(file: str) -> bool:
+    return bool(re.search(r"[\\/]torch[\\/]", file)) and not is_users(file)
+
+
+def is_backend(file: str) -> bool:
+    """Whether this is one of diag's backends, which compile on the user's behalf."""
+    return os.path.realpath(file).startswith(os.path.join(_OURS, "recording", "backends"))
+
+
+def locate(frames: Iterable[tuple[str, int]]) -> Location:
+    """The innermost of the user's frames, and the library's line where the fault lies deeper. Outermost come first."""
+    frames = list(frames)
+    library = None
+    if frames and not is_users(frames[-1][0]) and not frames[-1][0].startswith((_OURS, "<")):
+        library = f"{_INSTALLED.split(frames[-1][0])[-1]}:{frames[-1][1]}"
+    for file, line in reversed(frames):
+        if is_users(file):
+            return Location(file=file, line=line, source=source_text(file, line), library=library)
+    return Location(library=library)
+
+
+def source_text(file: str, line: int) -> str | None:
+    return shorten(linecache.getline(file, line).strip(), 200) or None
+
+
+def stack() -> Frames:
+    return [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_stack(sys._getframe(1))][::-1]
+
+
+def users_stack() -> Frames:
+    return [frame for frame in stack() if is_users(frame[0])]
+
+
+def call_site() -> Location:
+    """The user's line that called into compiled code."""
+    frames = stack()
+    entry = next((i for i, (file, _) in enumerate(frames) if file.endswith("eval_frame.py")), len(frames))
+    return locate(frame for frame in frames[:entry] if is_users(frame[0]))
+
+
+def frames_in(text: str) -> Frames:
+    return [(file, int(line)) for file, line in _TRACEBACK_LINE.findall(text)]
+
+
+def code_of(function: object) -> CodeType | None:
+    module = getattr(function, "_orig_mod", function)
+    target = getattr(module, "forward", module)
+    return getattr(inspect.unwrap(target) if callable(target) else None, "__code__", None)
+
+
+def defined_at(*functions: object) -> Location:
+    """Where the first of these that is the user's own is defined."""
+    for code in map(code_of, functions):
+        if code and is_users(code.co_filename):
+            return locate([(code.co_filename, code.co_firstlineno)])
+    return Location()
+
+
+def raised_at(error: BaseException) -> Location:
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    # Dynamo reports the user's frames in the message.
+    frames += frames_in(str(error).partition("from user code")[2])
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append((error.filename, error.lineno or 1))
+    return locate(frames)
+
+
+def describe(error: BaseException) -> str:
+    """The cause and the user's line, with no traceback."""
+    error = first_error(error)
+    lines = [line.strip() for line in _BOILERPLATE.split(str(error))[0].splitlines() if line.strip()]
+    cause = f"{type(error).__name__}: {shorten(' '.join(lines[:2]), 300)}".rstrip(": ")
+    at = raised_at(error)
+    if not at.file:
+        return cause
+    shown = os.path.relpath(at.file) if at.file.startswith(os.getcwd() + os.sep) else at.file
+    return f"{shown}:{at.line}: {cause}" + (f"\n    {at.source}" if at.source else "")

@@ -1,0 +1,1 @@
+"""Starts and schedules workers, scripts and nsys."""

@@ -1,0 +1,122 @@
+"""The parent's side of one worker process."""
+
+import os
+import queue
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from diag import store
+from diag.evidence import Evidence
+from diag.processes import describe_exit, python_module, stop_tree
+from diag.recording.options import Job
+from diag.recording.protocol import REPLY_MARK, Failure, Reply, Stage
+from diag.recording.simulator.environment import simulator_environment
+
+
+def worker_environment(job: Job) -> dict[str, str]:
+    options = job.options
+    # A fixed hash seed removes one way in which identical workers would differ in speed.
+    environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ}
+    if options.simulate:
+        at_least = int((options.device or "").partition(":")[2] or 0) + 1
+        environment |= simulator_environment(options.simulate, at_least, may_outgrow=True)
+    if options.cold_cache:
+        cache = Path(job.scratch, f"cache-{Path(job.folder).name}")
+        environment |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    return environment
+
+
+class WorkerHandle:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.evidence = Evidence(name=job.name)
+        self.failure: Failure | None = None
+        self.finished = False
+        self.out_of_time = False  # stopped by the budget of --try-fixes
+        self._process: subprocess.Popen[bytes] | None = None
+        self._replies: queue.Queue[bytes] = queue.Queue()
+
+    def launch(self) -> None:
+        Path(self.job.folder).mkdir(parents=True, exist_ok=True)
+        with Path(self.job.folder, store.LOG).open("ab") as log:
+            self._process = subprocess.Popen(
+                python_module("diag.recording.worker.main"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=worker_environment(self.job),
+                start_new_session=True,  # so that its compilers can be stopped with it
+            )
+        threading.Thread(target=self._read_replies, args=(self._process,), daemon=True).start()
+        self._send(msgspec.json.encode(self.job))
+
+    def _read_replies(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                if REPLY_MARK in line:
+                    self._replies.put(line.partition(REPLY_MARK)[2])
+
+    def _send(self, line: bytes) -> None:
+        assert self._process and self._process.stdin
+        with suppress(OSError):  # a dead worker is noticed while waiting for its answer
+            self._process.stdin.write(line + b"\n")
+            self._process.stdin.flush()
+
+    def ask(self, stage: Stage, timeout_s: float) -> bool:
+        """Whether the stage succeeded. If not, the worker is gone and its evidence says why."""
+        if self.failure:
+            return False
+        if stage != Stage.START:
+            self._send(stage.name.encode())
+        self.accept(self._await(stage, timeout_s))
+        return not self.failure
+
+    def _await(self, stage: Stage, timeout_s: float) -> Reply:
+        assert self._process
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline:
+            # Polled, because a child of the worker can hold the pipe open after the worker has died.
+            status = self._process.poll()
+            with suppress(queue.Empty):
+                return msgspec.json.decode(self._replies.get(timeout=0.2), type=Reply)
+            if status is not None:
+                killed = status == -getattr(signal, "SIGKILL", 9)
+                message = f"The worker {describe_exit(status)}. It was {stage.value}; see {store.LOG}."
+                return Reply(failure="out-of-memory" if killed else "failed", message=message)
+        return Reply(failure="failed", message=f"Timed out after {timeout_s:.0f} s, {stage.value}. See --timeout.")
+
+    def accept(self, reply: Reply) -> None:
+        self.evidence = reply.evidence or self.evidence
+        if reply.failure:
+            self.fail(reply.failure, reply.message)
+
+    def fail(self, failure: Failure, message: str) -> None:
+        self.failure = failure
+        self.evidence.status = "unavailable" if failure == "unavailable" else "failed"
+        self.evidence.error = message
+        self.stop()
+
+    def memory_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        return 0
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            stop_tree(process)
+            assert process.stdin
+            with suppress(OSError):
+                process.stdin.close()
+
+    def save(self) -> None:
+        Path(self.job.folder).mkdir(parents=True, exist_ok=True)
+        store.save(Path(self.job.folder, store.EVIDENCE), self.evidence)

@@ -1,0 +1,1 @@
+"""Measures the user's own loop, from inside their process."""

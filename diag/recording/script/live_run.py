@@ -1,0 +1,209 @@
+"""Measures a loop that somebody else runs. It is told only where each step ends."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from diag import store
+from diag.evidence import Evidence, Phase, Probe
+from diag.gpus import is_simulated
+from diag.recording import locations
+from diag.recording.failures import Fault, fault_of, simulation_hint
+from diag.recording.instruments import accelerator
+from diag.recording.instruments import profiler as profiling
+from diag.recording.plan import CUPTI_STAYS, StepPlan, rank_and_world
+from diag.recording.probes.dynamo import compile_cache_state
+from diag.recording.probes.other_profilers import before_any_profiler
+from diag.recording.probes.probe_set import Probes
+from diag.recording.probes.ranges import Range
+from diag.recording.probes.roots import RootWatch
+from diag.recording.recorder import Recorder
+from diag.recording.simulator.controls import mark_progress
+from diag.results import Setting
+from diag.trace import names
+
+ROUNDS = 10
+_OWN_PROFILER = (
+    "The script runs a profiler of its own, and only one can run at a time, so diag stopped measuring. "
+    "Turn that profiler off, or give its trace to `diag analyze`."
+)
+
+
+class LiveRun:
+    def __init__(
+        self, evidence_folder: Path, plan: StepPlan, name: str, options: dict[str, Setting] | None = None
+    ) -> None:
+        job = rank_and_world()
+        self.evidence_folder, self.plan = evidence_folder, plan
+        self.evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
+        self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.sync, **(options or {})}
+        self.recorder = Recorder(self.evidence)
+        self.probes = Probes(self.recorder)
+        self.roots = RootWatch(self.probes.wrappers, self.probes.stack)
+        self.steps_seen = 0
+        self.done = False
+        self._ours_is_starting = False
+        self._schedule = self._stages()
+        self._has_traced_cuda = False
+        with self.recorder.probing(Probe.OTHER_PROFILERS):
+            before_any_profiler(self.probes.stack, self._before_any_profiler)
+
+    def begin(self) -> None:
+        next(self._schedule)
+
+    def restart(self) -> None:
+        """What was taken for steps was not."""
+        self._schedule.close()
+        self.evidence.rounds_us, self.evidence.timed_steps, self.steps_seen = [], 0, 0
+        self._schedule = self._stages()
+        self.begin()
+
+    def step(self) -> None:
+        """While the script records a CUDA graph nothing runs, so that is no step."""
+        if not self.done and not accelerator.is_capturing():
+            mark_progress()
+            self.steps_seen += 1
+            try:
+                next(self._schedule)
+            except StopIteration:
+                self.close()
+
+    def _stages(self) -> Generator[None, None, None]:
+        """Each yield waits for the end of one of the user's steps."""
+        evidence, plan = self.evidence, self.plan
+        self.recorder.phase = Phase.WARM_UP
+        with self.probes.watching_graphs(torch.cuda.is_initialized()):
+            for _ in range(plan.warmup):
+                yield
+        evidence.compile_cache = compile_cache_state()
+        devices = accelerator.devices_in_use()
+        self.roots.stop_discovering()
+
+        self.recorder.phase = Phase.TIMED
+        evidence.steps_per_round = max(plan.timed // ROUNDS, min(plan.timed, 4 if plan.timed >= 16 else 1))
+        for first in range(0, plan.timed, evidence.steps_per_round or 1):
+            steps = min(evidence.steps_per_round, plan.timed - first)
+            accelerator.synchronize(*devices)
+            began = time.perf_counter()
+            for _ in range(steps):
+                yield
+            accelerator.synchronize(*devices)
+            evidence.rounds_us.append((time.perf_counter() - began) / steps * 1e6)
+            evidence.timed_steps += steps
+        evidence.peak_memory_bytes = accelerator.peak_memory(*devices)
+        self.save()
+
+        calibration = profiling.Calibration(devices[0])
+        self.recorder.phase = Phase.TRACED
+        with self._profiling(devices, store.TRACE, with_stack=False):
+            with Range(names.PHASE_PREFIX + "discarded"):
+                yield
+            accelerator.own_sync(*devices)
+            for done in range(plan.traced):
+                with Range(names.STEP):
+                    yield
+                evidence.trace, evidence.whole_steps = store.TRACE, done + 1
+        self._ours_is_starting = True
+        evidence.event_cost_ns, evidence.launch_cost_ns = calibration.costs_ns()
+        self._ours_is_starting = False
+        self.save()
+
+        self.recorder.phase, evidence.observed_steps = Phase.OBSERVED, 1
+        watching = self.probes.watching_graphs(devices[0].type == "cuda")
+        with watching, self._profiling(devices, store.STACKS, with_stack=True), Range(names.STEP):
+            yield
+            evidence.stacks = store.STACKS
+
+    @contextmanager
+    def _profiling(self, devices: list[torch.device], file: str, with_stack: bool) -> Iterator[None]:
+        profiler = profiling.new_profiler(devices[0], with_stack)
+        self._has_traced_cuda = devices[0].type == "cuda"
+        self._ours_is_starting = True
+        with _quiet_kineto():
+            profiler.start()
+        self._ours_is_starting = False
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self.roots.forward_ranges())
+                stack.enter_context(self.probes.labels(with_lines=with_stack))
+                yield
+        finally:
+            with suppress(RuntimeError):  # the script may be dying of a CUDA error
+                accelerator.own_sync(*devices)
+            profiler.stop()
+            if file in (self.evidence.trace, self.evidence.stacks):
+                profiling.save_trace(profiler, self.evidence_folder / file)
+
+    def _before_any_profiler(self) -> None:
+        if not self._ours_is_starting:
+            self.close(_OWN_PROFILER)
+
+    def slows_what_follows(self) -> bool:
+        return (
+            self._has_traced_cuda and not is_simulated(self.evidence.device) and os.environ.get("TEARDOWN_CUPTI") != "1"
+        )
+
+    def explain(self, error: BaseException) -> None:
+        """Adds what the script's own traceback cannot say. Call it after close()."""
+        if not self.evidence.options.get("simulate"):
+            if fault_of(error) == Fault.NO_CUDA:
+                self.evidence.warnings.append(
+                    "The script asks for CUDA, and there is no GPU here. Add --simulate a100."
+                )
+            return self.save()
+        is_full = fault_of(error) == Fault.OUT_OF_MEMORY and not isinstance(error, MemoryError)
+        self.evidence.fits = False if is_full else None
+        hint = accelerator.does_not_fit(torch.device("cuda")) if is_full else simulation_hint(error)
+        self.evidence.warnings.append(f"{locations.describe(error)}\n{hint}".strip())
+        self.save()
+
+    def close(self, why: str | None = None) -> None:
+        """Removes every hook and saves what there is."""
+        if self.done:
+            return
+        self.done, evidence = True, self.evidence
+        self._schedule.close()
+        accelerator.describe(evidence, accelerator.devices_in_use()[0])
+        if self.slows_what_follows():
+            evidence.notes.append(CUPTI_STAYS)
+        evidence.model_at = locations.defined_at(*self.roots.modules())
+        if self.steps_seen:
+            self.probes.report()
+        self.probes.close()
+        if why is None and self.steps_seen < self.plan.total - 1:
+            why = too_soon(self.steps_seen, self.plan)
+        if why and (evidence.rounds_us or evidence.trace):
+            evidence.warnings.append(why)
+        elif why:
+            evidence.status, evidence.error = "failed", why
+        self.save()
+
+    def save(self) -> None:
+        store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
+
+
+@contextmanager
+def _quiet_kineto() -> Iterator[None]:
+    """It reads this once, and would otherwise log each start and stop into the script's output."""
+    if "KINETO_LOG_LEVEL" in os.environ:
+        yield
+        return
+    os.environ["KINETO_LOG_LEVEL"] = "6"
+    try:
+        yield
+    finally:
+        del os.environ["KINETO_LOG_LEVEL"]
+
+
+def too_soon(seen: int, plan: StepPlan) -> str:
+    if not seen:
+        return "No step was seen. Name the module class or function that makes one with --step, or call run.step()."
+    return (
+        f"The loop ended after {seen} of the {plan.total} steps that diag needs. "
+        "Run it for longer, or lower --warmup, --timed and --traced."
+    )

@@ -1,0 +1,158 @@
+"""Finds a script's steps: its optimizer's, else its outermost model's calls, or whatever --step names.
+
+Where the script records those in a CUDA graph of its own, the replays of that graph are the steps.
+"""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from diag.recording import locations
+from diag.recording.instruments.accelerator import is_capturing
+from diag.recording.probes.patching import hide_from_dynamo, wrap
+from diag.recording.probes.torch_internals import unwrapped
+from diag.recording.probes.wrappers import Wrapper
+from diag.recording.script.live_run import LiveRun
+
+
+class StepFinder:
+    def __init__(self, run: LiveRun, wanted: str | None, when_done: Callable[[], None]) -> None:
+        self.run, self.wanted, self.when_done = run, wanted, when_done
+        self.source: Any = None  # the optimizer, module or function that marks steps
+        self.has_optimizer = False
+        self._calls: Counter[int] = Counter()
+        self._wrapped: set[type] = set()
+        self._stepping = False
+        self._process = os.getpid()
+        self._captured_a_step = False
+        self._step_graphs: set[int] = set()
+        stack = run.probes.stack
+        wrap(stack, torch.cuda.CUDAGraph, "capture_end", self._around_capture_end)
+        wrap(stack, torch.cuda.CUDAGraph, "replay", self._around_replay)
+        run.roots.on_call = self._on_root
+        run.roots.discover()
+        if wanted in (None, "optimizer"):
+            wrap(stack, torch.optim.Optimizer, "__init__", self._around_new_optimizer)
+        elif wanted != "module":
+            hide_from_dynamo(self._on_any_call)
+            sys.setprofile(self._on_any_call)
+            stack.callback(self._stop_searching)
+
+    def advice(self) -> str | None:
+        """Why no step was found, where that is known."""
+        if self.source is None and self.has_optimizer:
+            return (
+                "The script makes an optimizer, and it never stepped. To take model calls as steps, use --step module."
+            )
+        if self.source is None and self.wanted not in (None, "module"):
+            return f"Nothing named '{self.wanted}' was called. --step takes optimizer, module, or a class or function."
+        return None
+
+    def _choose(self, marker: Any, words: str) -> None:
+        first = self.source is None
+        self.source = marker
+        self.run.evidence.environment["step"] = words
+        if first:
+            self.run.begin()
+        else:
+            self.run.restart()
+
+    def _step(self) -> None:
+        if self.run.done or os.getpid() != self._process:
+            return
+        if is_capturing():
+            self._captured_a_step = True
+            return
+        self.run.step()
+        if self.run.done:
+            self.when_done()
+
+    def _around_capture_end(self, original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+        # With nothing else to go by, as for a graph of plain functions, any graph will do.
+        if self._captured_a_step or (self.source is None and not self.has_optimizer and self.wanted is None):
+            self._step_graphs.add(id(graph))
+        self._captured_a_step = False
+        return original(graph, *args, **kwargs)
+
+    def _around_replay(self, original: Callable[..., Any], graph: Any) -> Any:
+        if id(graph) in self._step_graphs and not self.run.roots.is_running():
+            if self.source is not self._step_graphs:
+                self._choose(self._step_graphs, "from one replay of the script's CUDA graph to the next")
+            self._step()
+        return original(graph)
+
+    def _around_new_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.has_optimizer = True
+        if type(optimizer) not in self._wrapped:
+            self._wrapped.add(type(optimizer))
+            # Outside torch's own range around the step, so that ours nest properly.
+            wrap(self.run.probes.stack, type(optimizer), "step", self._around_optimizer_step)
+
+    def _around_optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or self._stepping or self.run.done:
+            return original(optimizer, *args, **kwargs)
+        self._stepping = True
+        try:
+            result = original(optimizer, *args, **kwargs)
+        finally:
+            self._stepping = False
+        if is_capturing():
+            self._captured_a_step = True
+            return result
+        if not isinstance(self.source, torch.optim.Optimizer):
+            self._choose(optimizer, f"one {type(optimizer).__name__}.step()")
+        if optimizer is self.source:
+            self._step()
+        return result
+
+    def _on_root(self, root: Any) -> None:
+        """A step runs from one call to the next, so it includes the loader and all else between them."""
+        if is_capturing():
+            self._captured_a_step |= not self.has_optimizer and (root is self.source or self.source is None)
+        elif root is self.source:
+            if not self.has_optimizer or isinstance(root, Wrapper):
+                self._step()
+        elif self.source is None and self._suits(root):
+            self._calls[id(root)] += 1
+            if self._calls[id(root)] == 2:  # what is called once is start-up
+                self._stop_searching()
+                self.run.roots.follow(root)
+                self._choose(root, f"from one call of {_name(root)} to the next")
+                self._step()
+
+    def _suits(self, root: Any) -> bool:
+        if self.wanted not in (None, "module"):
+            return _name(root) == self.wanted
+        if isinstance(root, Wrapper):  # it may hold the optimizer's step; if that shows after all, it takes over
+            return True
+        return not self.has_optimizer and (self.wanted == "module" or next(root.parameters(), None) is not None)
+
+    def _on_any_call(self, frame: FrameType, event: str, value: object) -> None:
+        code = frame.f_code
+        if event != "call" or code.co_name != self.wanted:
+            return
+        first_argument = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        for owner in (sys.modules.get(frame.f_globals.get("__name__", "")), *type(first_argument).__mro__):
+            if owner is not None and locations.code_of(vars(owner).get(code.co_name)) is code:
+                self._stop_searching()
+                wrap(self.run.probes.stack, owner, code.co_name, self._around_function)
+                self._choose(code, f"from one call of {code.co_name}() to the next")
+                return
+
+    def _around_function(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._step()
+        return original(*args, **kwargs)
+
+    def _stop_searching(self) -> None:
+        if sys.getprofile() == self._on_any_call:
+            sys.setprofile(None)
+
+
+def _name(root: Any) -> str:
+    return root.name if isinstance(root, Wrapper) else type(unwrapped(root)).__name__

@@ -1,0 +1,316 @@
+"""One backend under measurement, stage by stage, inside its worker."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+import torch
+
+from diag import store
+from diag.evidence import Evidence, Phase, Probe, SignalKind
+from diag.gpus import is_simulated
+from diag.recording import fixes
+from diag.recording.backend_names import uses_cuda_graphs
+from diag.recording.backends.context import Context, apply_backend, require
+from diag.recording.backends.torch_compile import compile_forward
+from diag.recording.instruments import accelerator
+from diag.recording.instruments import profiler as profiling
+from diag.recording.instruments.tensors import describe_shapes
+from diag.recording.options import Job
+from diag.recording.probes.dynamo import compile_cache_state
+from diag.recording.probes.graph_forecast import GraphForecast
+from diag.recording.probes.graph_manager import compile_with_graphs
+from diag.recording.probes.lines import find_mover
+from diag.recording.probes.overwrites import OverwriteWatch
+from diag.recording.probes.probe_set import Probes
+from diag.recording.probes.ranges import Range, nvtx_range
+from diag.recording.probes.torch_internals import is_convolution, turn_off_graph_caches
+from diag.recording.protocol import TRACE_TURNS, Stage
+from diag.recording.recorder import Recorder
+from diag.recording.simulator.controls import has_outgrown
+from diag.recording.targets import load_target
+from diag.recording.targets.workload import call_model
+from diag.recording.worker import outputs, timing
+from diag.recording.worker.loop import Loop
+from diag.trace import names
+
+SETTLING_CYCLES = 3  # a CUDA graph warms up, records, then replays
+TRACE_S = 0.6
+MIN_TRACED_STEPS, MAX_TRACED_STEPS = 3, 32
+OBSERVED_STEPS = 3
+MAX_RECOMPILING_CYCLES = 10  # past the default limit of 8
+
+
+class BackendRun:
+    def __init__(self, job: Job) -> None:
+        self.job, self.options = job, job.options
+        self.evidence = Evidence(
+            name=job.name,
+            backend=job.backend,
+            fixes=list(job.fixes),
+            options=msgspec.structs.asdict(job.options),
+            sync=job.options.sync,
+            asked_for_graphs=job.check or uses_cuda_graphs(job.backend),
+            predicts_graphs=job.check and not job.options.simulate,
+        )
+        self.recorder = Recorder(self.evidence)
+        self.probes = Probes(self.recorder)
+        self.forecast = GraphForecast(self.recorder, self.probes.stack) if self.evidence.predicts_graphs else None
+        if job.check and job.options.simulate:
+            compile_with_graphs(self.probes.stack)
+        self.step_s = 0.0
+        self._goes_quiet = True
+
+    def perform(self, stage: Stage) -> None:
+        {
+            Stage.LOAD: self.load,
+            Stage.FIRST_CALL: self.first_call,
+            Stage.CHECK_OUTPUTS: self.check_outputs,
+            Stage.WARM_UP: self.warm_up,
+            Stage.TIMED_ROUND: self.timed_round,
+            Stage.BEGIN_TRACE: self.begin_trace,
+            Stage.TRACE_TURN: self.trace_turn,
+            Stage.END_TRACE: self.end_trace,
+            Stage.STACKS: self.stacks,
+            Stage.FIND_HAZARDS: self.find_hazards,
+            Stage.MARKED_STEPS: self.marked_steps,
+            Stage.FINISH: self.finish,
+        }[stage]()
+
+    def load(self) -> None:
+        evidence, options, job = self.evidence, self.options, self.job
+        self.device = accelerator.choose_device(options.device)
+        self._describe()
+        if not self.forecast:
+            require("compile" if job.check else job.backend, self.device)
+        # A cached graph has lost the reasons for its partitions. All backends do without, so that first calls compare.
+        if self.device.type == "cuda" and (evidence.asked_for_graphs or any(map(uses_cuda_graphs, job.peers))):
+            turn_off_graph_caches()
+        if options.tf32:
+            accelerator.set_tf32(options.tf32 == "on")
+        self.workload = workload = load_target(job.target, options, self.device)
+        self.device = workload.device or self.device
+        accelerator.make_current(self.device)
+        self._describe()
+        self._checks_outputs = not (job.check or is_simulated(evidence.device))
+        self.fingerprint = workload.fingerprint() if self._checks_outputs else 0.0
+        evidence.model_at, evidence.cycle = workload.at, len(workload.inputs)
+        evidence.notes += workload.notes
+        task = "train" if workload.trains else "generate" if workload.generates else "forward"
+        evidence.environment |= {"backend": self.job.backend, "inputs": describe_shapes(workload.inputs), "task": task}
+        evidence.environment["model"] = type(workload.model).__name__ if workload.modules() else "function"
+        if hasattr(workload.model, "set_attn_implementation"):
+            evidence.environment["transformers model"] = workload.model.config.model_type
+
+    def first_call(self) -> None:
+        workload = self.workload
+        self.context = Context(workload, self.device, self.recorder, self.job.scratch, self.job.peers)
+        self._apply_backend()
+        marks = self.options.mark_step or any(fixes.FIXES[name].marks_steps for name in self.job.fixes)
+        self.loop = Loop(workload, self.device, self.options.sync == "step", marks)
+        self.state = outputs.State(workload, workload.step is not call_model) if self._checks_outputs else None
+        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+            self.evidence.first_call_us = self.loop.run(1) * 1e6
+            self.evidence.compile_cache = compile_cache_state()
+            self.loop.run(self.loop.cycle - 1)
+        self.loop.find_devices()
+
+    def _apply_backend(self) -> None:
+        job, workload = self.job, self.workload
+        scope = {"torch": torch, "model": workload.model}
+        exec("\n".join(fixes.setup_lines(job.backend, job.fixes)), scope)
+        workload.model = scope["model"]
+        overrides = fixes.compile_overrides(job.backend, job.fixes)
+        already_compiled = bool(self.probes.wrappers.wrappers)
+        if job.check and already_compiled and job.backend == "eager":
+            return
+        self.context.compile_arguments = overrides or {}
+        before = len(self.probes.wrappers.wrappers)
+        apply_backend(job.backend, self.context)
+        if (job.check or overrides is not None) and len(self.probes.wrappers.wrappers) == before:
+            compile_forward(self.context, "compile", **overrides or {})
+
+    def _settle(self) -> None:
+        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+            self.loop.run((SETTLING_CYCLES - 1) * self.loop.cycle)
+
+    def check_outputs(self) -> None:
+        self._settle()
+        if self.state is None:
+            return
+        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+            tolerance = max(self.context.tolerance, outputs.TF32_TOLERANCE if self._may_use_tf32() else 0)
+            sample = outputs.take_sample(self.loop, self.state, self.options.seed, self.fingerprint, tolerance)
+        self.state = None
+        self.evidence.outputs = outputs.check_against_baseline(sample, Path(self.job.scratch, "baseline-outputs.pt"))
+
+    def _may_use_tf32(self) -> bool:
+        """cuDNN's convolutions use it by default."""
+        convolves = any(is_convolution(m) for root in self.workload.modules() for m in root.modules())
+        return accelerator.uses_tf32(self.device) or (
+            self.device.type == "cuda" and convolves and self.options.tf32 != "off"
+        )
+
+    def warm_up(self) -> None:
+        for name in self.job.fixes:
+            exec(fixes.FIXES[name].after_warm_up, {"torch": torch})
+        with self._phase(Phase.WARM_UP):
+            self.step_s, self.evidence.steady = timing.warm_up(self.loop)
+        self.evidence.steps_per_round = timing.steps_per_round(self.loop, self.step_s)
+        accelerator.reset_peak_memory(*self.loop.devices)  # compiling and the output check are not the workload's
+        self._describe()
+
+    def timed_round(self) -> None:
+        with self._phase(Phase.TIMED):
+            step_us, steps = timing.timed_round(self.loop, self.step_s)
+        self.evidence.rounds_us.append(step_us)
+        self.evidence.timed_steps += steps
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        self._goes_quiet = self._goes_quiet and timing.wait_until_quiet()
+
+    def begin_trace(self) -> None:
+        evidence = self.evidence
+        self._note_peak_memory()
+        self._observe_graphs()
+        if not is_simulated(evidence.device):  # rates and latencies need kernel times
+            with self.workload.grad_mode():
+                evidence.metrics, evidence.work_per_step = self.workload.measure(), self.workload.work_per_step
+        self._calibration = profiling.Calibration(self.device)
+        self._tracing, self._untraced, self._turns_left = ExitStack(), self._steps_to_trace(), TRACE_TURNS
+        self._tracing.enter_context(self._recording(store.TRACE, with_stack=False))
+
+    def trace_turn(self) -> None:
+        """The profiler stays on while backends take turns, so that drift does not pass for a cause."""
+        steps = min(self.loop.whole_cycles(math.ceil(self._untraced / self._turns_left)), self._untraced)
+        if steps and (self._turns_left == TRACE_TURNS or self.step_s < timing.LONG_STEP_S):
+            # The profiler's start-up lands in the first step that it sees, and caches are cold after a turn.
+            self.loop.run_marked(max(timing.steps_to_discard(self.step_s), 1), names.PHASE_PREFIX + "discarded")
+        if steps:
+            with Range(names.PHASE_PREFIX + "trace"):
+                self.loop.run_marked(steps)
+        self._untraced, self._turns_left = self._untraced - steps, self._turns_left - 1
+        self._end_turn()
+
+    def end_trace(self) -> None:
+        self._tracing.close()
+        self.evidence.trace = store.TRACE
+        self.evidence.event_cost_ns, self.evidence.launch_cost_ns = self._calibration.costs_ns()
+
+    def _note_peak_memory(self) -> None:
+        evidence = self.evidence
+        evidence.peak_memory_bytes = accelerator.peak_memory(*self.loop.devices)
+        evidence.fits = not has_outgrown() if is_simulated(evidence.device) else None
+        if evidence.fits is False:
+            reserved = max(map(torch.cuda.max_memory_reserved, self.loop.devices))
+            fits_by_count = (evidence.peak_memory_bytes or 0) < torch.cuda.get_device_properties(
+                self.device
+            ).total_memory
+            needed = reserved if fits_by_count else evidence.peak_memory_bytes  # the allocator's blocks leave gaps
+            evidence.status, evidence.error = "failed", accelerator.does_not_fit(self.device, needed)
+
+    def _steps_to_trace(self) -> int:
+        return self.loop.whole_cycles(min(max(TRACE_S / self.step_s, MIN_TRACED_STEPS), MAX_TRACED_STEPS))
+
+    def _observe_graphs(self) -> None:
+        if self.evidence.on_gpu or self.probes.graphs.reached_manager:
+            self.evidence.observed_steps = self.loop.whole_cycles(OBSERVED_STEPS)
+            with self._phase(Phase.OBSERVED), self.probes.graphs.watching():
+                self.loop.run(self.evidence.observed_steps)
+
+    def stacks(self) -> None:
+        with self._recording(store.STACKS, with_stack=True), Range(names.PHASE_PREFIX + "stacks"):
+            self.loop.run_marked(self.loop.cycle)
+        self.evidence.stacks = store.STACKS
+
+    @contextmanager
+    def _recording(self, file: str, with_stack: bool) -> Iterator[None]:
+        self.recorder.phase = Phase.TRACED
+        with profiling.new_profiler(self.device, with_stack) as profiler, self._labelled(with_stack):
+            yield
+        profiling.save_trace(profiler, Path(self.job.folder, file))
+
+    @contextmanager
+    def _labelled(self, with_lines: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(Range(names.BACKEND_PREFIX + names.safe(self.job.name)))
+            for label in self.workload.labels:
+                stack.enter_context(label())
+            stack.enter_context(self.probes.labels(with_lines))
+            yield
+
+    def marked_steps(self) -> None:
+        """For nsys, which records only inside the capture range. torch.profiler stays off."""
+        self._note_peak_memory()
+        self._observe_graphs()
+        self.recorder.phase = Phase.TRACED
+        with nvtx_range(names.CAPTURE), self._labelled(with_lines=False):
+            self.loop.run_marked(1, names.PHASE_PREFIX + "discarded")
+            self.loop.run_marked(self._steps_to_trace())
+
+    def find_hazards(self) -> None:
+        loop = self.loop
+        if self.forecast:
+            loop.run(loop.cycle)
+            with self._phase(Phase.OBSERVED):
+                for _ in range(loop.whole_cycles(OBSERVED_STEPS + 1)):
+                    self.forecast.begin_step()
+                    loop.run(1)
+        else:
+            self._settle()
+            accelerator.reset_peak_memory(*loop.devices)
+            self._observe_graphs()
+            self._note_peak_memory()
+        self.stacks()
+        self._run_out_recompiles()
+        if self.forecast:
+            self._look_for_overwrites(self.forecast.overwrites)
+            self.forecast.report()
+
+    def _look_for_overwrites(self, overwrites: OverwriteWatch) -> None:
+        """Tripwires can upset Dynamo, so this comes last and nothing that it causes counts."""
+        self.recorder.muted = overwrites.active = True
+        for _ in range(OBSERVED_STEPS):
+            self.loop.result = None
+            if overwrites.active:
+                try:
+                    self.loop.run(1)
+                except Exception:
+                    if overwrites.active:
+                        raise
+                overwrites.end_step()
+        overwrites.stop()
+        self.recorder.muted = False
+
+    def _run_out_recompiles(self) -> None:
+        """A value that changes on every call reaches the recompile limit only after more steps than we observe."""
+        recompiles = 0
+        for _ in range(MAX_RECOMPILING_CYCLES):
+            before, recompiles = recompiles, sum(signal.count for signal in self.recorder.saw(SignalKind.RECOMPILE))
+            if recompiles == before:
+                return
+            self.loop.run(self.loop.cycle)
+
+    def finish(self) -> None:
+        moved = [signal for signal in self.recorder.saw(SignalKind.RERECORD) if signal.static_input_moved]
+        if moved:
+            with self.recorder.probing(Probe.MOVED_PARAMETERS):
+                if mover := find_mover(self.workload.modules(), lambda: self.loop.run(self.loop.cycle)):
+                    for signal in moved:
+                        signal.at, signal.text = mover[0], f"{mover[1]} gets a new address here"
+        self.probes.report()
+        for check in self.context.afterwards:
+            check()
+        self._describe()
+
+    def _describe(self) -> None:
+        accelerator.describe(self.evidence, self.device)
+
+    @contextmanager
+    def _phase(self, phase: Phase) -> Iterator[None]:
+        self.recorder.phase = phase
+        with nvtx_range(names.BACKEND_PREFIX + names.safe(self.job.name)), nvtx_range(names.PHASE_PREFIX + phase.value):
+            yield

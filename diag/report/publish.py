@@ -1,0 +1,15 @@
+"""Saves results, with their reports, in a run folder."""
+
+from pathlib import Path
+
+from diag import store
+from diag.report.markdown import as_markdown
+from diag.report.page import as_page
+from diag.results import Results
+
+
+def publish(results: Results, folder: Path) -> Results:
+    store.save_results(results, folder)
+    store.write_atomically(folder / store.REPORT_MARKDOWN, as_markdown(results))
+    store.write_atomically(folder / store.REPORT_PAGE, as_page(results))
+    return results

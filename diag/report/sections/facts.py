@@ -1,0 +1,80 @@
+"""A run's details, as labels and values."""
+
+from diag.results import Run
+from diag.units import count, duration, plural, size
+
+
+def facts(run: Run) -> list[tuple[str, str]]:
+    found = _of_trace(run) | {"CUDA graphs": _graphs(run), "throughput": _throughput(run)}
+    if run.timing and run.timing.first_call_us:
+        cache = f" (compile cache {run.timing.compile_cache})" if run.timing.compile_cache else ""
+        found["first call"] = duration(run.timing.first_call_us) + cache
+    if run.peak_memory_bytes:
+        found["peak memory"] = size(run.peak_memory_bytes) + ("" if run.on_gpu else " (whole process)")
+    if run.outputs and run.outputs.status != "baseline":
+        found["outputs"] = f"{run.outputs.status}: {run.outputs.detail}"
+    found["a step is"] = run.environment.get("step", "")
+    found["executors"] = run.environment.get("thunder executors", "")
+    found["repairs"] = "; ".join(run.repairs)
+    return [(label, value) for label, value in found.items() if value]
+
+
+def _of_trace(run: Run) -> dict[str, str]:
+    step, found = run.step, {}
+    if not (step and run.traced):
+        return {}
+    if not run.simulated:
+        found["host while GPU idle" if run.on_gpu else "host"] = _amounts(step.host.classes(), step.wall_us)
+    if run.on_gpu:
+        found["host thread"] = _amounts(step.host_thread.classes(), step.wall_us)
+        queued = f"; {duration(step.queued_us)} of launch time is queued work" if step.queued_us else ""
+        found["launches"] = f"{count(step.launches)} per step, for {plural(step.kernels, 'kernel')}{queued}"
+    found["phases"] = _amounts(step.phases_us, step.wall_us)
+    found["components"] = _amounts(run.components_us, step.wall_us)
+    found["traced"] = f"{plural(run.traced.steps, 'step')}, from {run.traced.steps_from}"
+    found["profiler overhead"] = _profiler_overhead(run)
+    return found
+
+
+def _amounts(values: dict[str, float], total: float) -> str:
+    kept = sorted(((name, us) for name, us in values.items() if us > 0.002 * total), key=lambda pair: -pair[1])
+    return ", ".join(f"{name.replace('_', ' ')} {duration(us)}" for name, us in kept)
+
+
+def _throughput(run: Run) -> str:
+    rates = [
+        f"{count(rate)} {name.removesuffix('_per_s')}/s"
+        for name, rate in run.metrics.items()
+        if name.endswith("_per_s")
+    ]
+    if "first_token_us" in run.metrics:
+        rates.append(f"first token after {duration(run.metrics['first_token_us'])}")
+    return ", ".join(rates)
+
+
+def _profiler_overhead(run: Run) -> str:
+    step = run.step
+    if not (step and run.timing):
+        return ""
+    text = f"{duration(step.profiler_cost_us)} per step, already subtracted from host time"
+    if step.profiler_in_kernels_us:
+        text += f". Kernel time still includes about {duration(step.profiler_in_kernels_us)} of overhead"
+    if step.approximate:
+        text += ". The trace and the timing differ by over 10%, so the split is approximate"
+    return text
+
+
+def _graphs(run: Run) -> str:
+    graphs = run.cuda_graphs
+    if not graphs:
+        return ""
+    parts = [] if graphs.hit_rate is None else [f"{graphs.hit_rate:.0%} of steady calls replay"]
+    parts.append(f"{plural(graphs.launches, 'launch')} per step")
+    if graphs.kernel_share is not None:
+        parts.append(f"{graphs.kernel_share:.0%} of kernels")
+    if graphs.time_share is not None:
+        parts.append(f"{graphs.time_share:.0%} of kernel time")
+    if graphs.recordings:
+        parts.append(plural(graphs.recordings, "recording"))
+    reasons = dict.fromkeys(reason for region in graphs.regions for reason in region.miss_reasons)
+    return ", ".join(parts) + (f". Misses: {'; '.join(reasons)}" if reasons else "")

@@ -1,0 +1,89 @@
+"""What was found in each run, its fix, and what the fixes are predicted to gain."""
+
+from collections.abc import Iterator
+
+from diag.report.blocks import (
+    Block,
+    FindingCard,
+    Heading,
+    Medium,
+    Paragraph,
+)
+from diag.report.sections.details import BRIEF_RUNS, briefly_detailed
+from diag.report.wording import place
+from diag.results import Finding, Prediction, Results, Run
+from diag.units import count, duration
+
+MAX_IN_MARKDOWN = 8
+_NEGLIGIBLE_US = 0.05
+
+
+def findings(results: Results) -> Iterator[Block]:
+    detailed = briefly_detailed(results)
+    for run in results.runs:
+        if not run.findings and (run.status != "ok" or results.sweep):
+            continue
+        is_summed_up = len(results.runs) > BRIEF_RUNS and not any(run is other for other in detailed)
+        if is_summed_up and run.findings:
+            codes = ", ".join(dict.fromkeys(finding.code for finding in run.findings))
+            yield Paragraph(f"{run.name}: {codes}", media=Medium.TERMINAL)
+        for block in _of_run(results, run):
+            if is_summed_up:
+                block.media &= ~Medium.TERMINAL
+            yield block
+
+
+def _of_run(results: Results, run: Run) -> Iterator[Block]:
+    if results.command != "check":
+        yield Heading(_title(run))
+    for position, finding in enumerate(run.findings):
+        media = Medium.ALL if position < MAX_IN_MARKDOWN else Medium.SCREENS
+        yield FindingCard(finding, place(finding), _facts(finding, run), media=media)
+    if len(run.findings) > MAX_IN_MARKDOWN:
+        yield Paragraph(f"And {len(run.findings) - MAX_IN_MARKDOWN} more, in report.html.", media=Medium.MARKDOWN)
+    if not results.sweep:
+        yield from _outlook(run)
+
+
+def _title(run: Run) -> str:
+    if run.findings and run.step and run.step.approximate and not run.simulated:
+        return f"Findings for {run.name}, measured in a traced step of {duration(run.step.wall_us)}"
+    if run.findings:
+        return f"Findings for {run.name}"
+    if run.bound == "unknown":
+        return f"No findings for {run.name}, but the trace explains too little to call it clean"
+    if run.timing and not run.step:
+        return f"No findings for {run.name}, but no step was traced"
+    return f"No findings for {run.name}"
+
+
+def _facts(finding: Finding, run: Run) -> str:
+    facts = ["predicted"] if finding.basis == "predicted" else []
+    if finding.cost_us is not None and finding.cost_us < _NEGLIGIBLE_US:
+        facts.append("costs no time here")
+    elif finding.cost_us is not None:
+        facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} per step")
+    if finding.per_step:
+        facts.append("once per step" if finding.per_step == 1 else f"{count(finding.per_step)} times per step")
+    return ", ".join(facts)
+
+
+def _outlook(run: Run) -> Iterator[Block]:
+    useful = [prediction for prediction in run.predictions if prediction.is_worthwhile()]
+    lines = [_prediction(run, prediction) for prediction in useful]
+    helping = {prediction.change for prediction in useful}
+    if useless := dict.fromkeys(p.change for p in run.predictions if p.change not in helping):
+        lines.append(f"No gain is expected from host-side changes to: {', '.join(useless)}.")
+    if run.predictions and run.floor_us:
+        lines.append(f"No host-side fix can go below {duration(run.floor_us)}, the time of the work itself.")
+    if run.prediction_note:
+        lines.append(run.prediction_note)
+    yield from (Paragraph(line, "outlook") for line in lines)
+    for change, assumes in dict.fromkeys((p.change, p.assumes) for p in useful if p.assumes):
+        yield Paragraph(f"Assumed for {change}: {assumes}", "aside", media=Medium.PAGE)
+
+
+def _prediction(run: Run, prediction: Prediction) -> str:
+    where = f" at {place(prediction)}" if prediction.file else ""
+    now, then, low, high = map(duration, (run.time_us(), prediction.step_us, *prediction.range_us))
+    return f"{prediction.advice}{where}: from {now} to about {then} ({low} to {high})."

@@ -1,0 +1,16 @@
+from diag.evidence import Probe, SignalKind
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="compile-fallback",
+    meaning="The compiler failed on a function, the error was suppressed, and the function runs eagerly.",
+    evidence="Dynamo's WON'T CONVERT warning.",
+    fix="Set torch._dynamo.config.suppress_errors = False to see the error, and mend or exclude that code.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    for signal, *_ in data.grouped(SignalKind.FALLBACK):
+        yield RULE.finding(f"Compiling {signal.subject}() failed, so it runs eagerly: {signal.text}", signal.at)
+    data.require_probes(Probe.LIMIT_AND_FALLBACKS)

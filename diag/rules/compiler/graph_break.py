@@ -1,0 +1,125 @@
+import re
+
+import numpy as np
+
+from diag.analysis.causes import break_overhead, broken_regions, frame_of, regions_by_frame
+from diag.analysis.intervals import Intervals
+from diag.analysis.predict import Remedy
+from diag.evidence import Location, Probe, Signal, SignalKind
+from diag.rules.rule import Blind, Rule, Verdicts
+from diag.rules.run_data import ONLY_A_TRACE, RunData
+from diag.trace import names
+from diag.trace.names import Role
+
+RULE = Rule(
+    code="graph-break",
+    meaning="Dynamo met code that it cannot trace, so the compiled graph ends there and another begins after it. A "
+    "break inside a loop leaves the whole function uncompiled.",
+    evidence="Dynamo's log in a live run; nested compiled regions in a trace. The cost is the broken region's time "
+    "outside its graph, with the lookups that follow. Lost fusion cannot be seen, so the true cost may be "
+    "higher.",
+    fix="Rewrite the line with tensor operations, or move it out of the compiled code.",
+)
+_BREAK_REMOVED = "Only the break's host work goes. Better fusion may gain more."
+_REMOVE_REQUEST = "Remove the request if it is no longer needed."
+_IN_LIBRARY = "The break is in the library's code. Keep this call out of the compiled code, or accept its cost."
+# The cause, Dynamo's words for it, what they mean, and what to do.
+_BREAKS = (
+    (
+        "branch",
+        r"[Dd]ata.dependent (branching|jump)|generic_jump",
+        "The branch reads a tensor's value",
+        "Compute both sides and choose with torch.where, or use torch.cond.",
+    ),
+    (
+        "scalar-read",
+        r"Tensor\.item|\.item\(\)|tolist|_local_scalar_dense",
+        "A tensor's value is read into Python",
+        "Keep the value as a tensor, or set torch._dynamo.config.capture_scalar_outputs = True.",
+    ),
+    (
+        "dynamic-shape",
+        r"[Dd]ynamic shape operator",
+        "The size of the result depends on the data",
+        "Use a fixed-size form, such as torch.where or a mask.",
+    ),
+    (
+        "logging",
+        r"\bprint\b|[Ll]ogg(er|ing)",
+        "Printing and logging cannot be traced",
+        "Move the call out of the compiled code, or put it under `if not torch.compiler.is_compiling():`.",
+    ),
+    (
+        "rnn",
+        r"\b(RNN|GRU|LSTM)s?\b",
+        "Dynamo does not trace torch's recurrent layers",
+        "Leave the layer out of the compiled code, or try the experimental torch._dynamo.config.allow_rnn = True.",
+    ),
+    ("requested", r"graph_break\(\)|compiler\.disable|_dynamo\.disable", "The code asks for a break", _REMOVE_REQUEST),
+)
+
+
+def find(data: RunData) -> Verdicts:
+    groups = data.grouped(SignalKind.BREAK, SignalKind.LOOP_BREAK)
+    for group in groups:
+        yield from _reported_by_dynamo(data, group)
+    if not groups and data.traced:
+        yield from _seen_in_trace(data)
+    if data.evidence.is_live:
+        data.require_probes(Probe.GRAPH_BREAKS)
+    elif not len(data.steps.view.events(Role.REGION)):  # a break in a loop leaves no region at all
+        raise Blind(ONLY_A_TRACE)
+
+
+def _reported_by_dynamo(data: RunData, group: list[Signal]) -> Verdicts:
+    first = next((signal for signal in group if signal.kind == SignalKind.BREAK), group[0])
+    at = next((signal.at for signal in group if signal.at.file), first.at)
+    cause, plain, fix = next(
+        ((cause, plain, fix) for cause, pattern, plain, fix in _BREAKS if re.search(pattern, first.text)),
+        (None, f"Dynamo cannot trace this ({first.text.splitlines()[0].rstrip('.')})", None),
+    )
+    if at.library and cause in (None, "requested"):
+        fix = _IN_LIBRARY
+    loop = next((signal for signal in group if signal.kind == SignalKind.LOOP_BREAK), None)
+    effect = f", inside a loop, so all of {loop.subject}() runs eagerly" if loop else ", so the graph ends here"
+    counted = data.traced or data.stacks
+    frames = regions_by_frame(counted) if counted else {}
+    broken = sorted({frame_of(signal.region) for signal in group if signal.region} & frames.keys())
+    per_step, cost_us = _times_run(data, at), None
+    if broken and counted:
+        per_step = counted.per_step(max(len(frames[frame]) for frame in broken))
+    if broken and data.traced:
+        overhead = break_overhead(data.steps, np.sort(np.concatenate([frames[frame] for frame in broken])))
+        cost_us = data.exposed_us(overhead)
+        yield _without_break("Remove the graph break", overhead, at)
+    yield RULE.finding(f"{plain}{effect}.", at, cost_us=cost_us, per_step=per_step, fix=fix, cause=cause)
+
+
+def _without_break(advice: str, overhead: Intervals, at: Location) -> Remedy:
+    return Remedy("graph-break", advice, _BREAK_REMOVED, overhead, may_fuse=True, file=at.file, line=at.line)
+
+
+def _times_run(data: RunData, at: Location) -> float | None:
+    """How often a line ran eagerly, from the stack pass."""
+    if not (data.stacks and at.file and at.line) or at.library:
+        return None
+    view = data.stacks.view
+    runs = view.named(view.events(Role.LINE), view.timeline.names_where(names.line_name(at.file, at.line).__eq__))
+    return data.stacks.per_step(len(data.stacks.during(runs))) or None
+
+
+def _seen_in_trace(data: RunData) -> Verdicts:
+    """A region that runs inside another one resumes it after a break."""
+    steps = data.steps
+    broken = broken_regions(steps)
+    for frame, regions in regions_by_frame(steps).items():
+        regions = np.intersect1d(regions, broken)
+        if len(regions):
+            overhead = break_overhead(steps, regions)
+            yield (_without_break(f"Remove the break in frame {frame}", overhead, Location()))
+            yield RULE.finding(
+                f"Compiled frame {frame} stops and another region takes over. A trace does not say why, or where.",
+                cost_us=data.exposed_us(overhead),
+                per_step=steps.per_step(len(regions)),
+                fix="Run `diag check` or `diag run` on the code for the line and the reason.",
+            )

@@ -1,0 +1,38 @@
+from diag.analysis.predict import Remedy
+from diag.evidence import Probe
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace.names import Role
+from diag.units import duration
+
+RULE = Rule(
+    code="guard-overhead",
+    meaning="Before each call, the compiler checks that its assumptions still hold: Dynamo's guards, the AOT prologue, "
+    "Thunder's prologue. On a short step this is a large share.",
+    evidence="Time in those checks that delays the step, where it is over 5% of it.",
+    fix="Compile fewer, larger regions or use a larger batch. After warm-up, "
+    "torch.compiler.set_stance(skip_guard_eval_unsafe=True) skips most of Dynamo's checks, at your own risk.",
+)
+GUARD_SHARE = 0.05
+_THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weights as plain inputs."
+
+
+def find(data: RunData) -> Verdicts:
+    steps, step, evidence = data.timed_work, data.step, data.evidence
+    guards = steps.attribution.host_thread["guards"]
+    cost_us = data.exposed_us(guards)
+    if steps.host_us(guards) > 0.01 * steps.wall_us:
+        yield Remedy("guards", "Skip guards and prologues", "All of the checks go.", guards)
+    if cost_us > GUARD_SHARE * step.wall_us:
+        what = evidence.guards or "Guards and prologues run before each compiled call"
+        yield RULE.finding(
+            f"{what}: {duration(cost_us)}, {cost_us / step.wall_us:.0%} of the step.",
+            evidence.model_at,
+            cost_us=cost_us,
+            per_step=steps.per_step(len(steps.during(steps.view.events(Role.GUARD)))),
+            fix=_THUNDER_FIX if evidence.thunder_prologue else None,
+            cause="thunder-prologue" if evidence.thunder_prologue else "dynamo-guards",
+        )
+    data.require_operators()
+    if evidence.is_live:
+        data.require_probes(Probe.THUNDER_PROLOGUE)

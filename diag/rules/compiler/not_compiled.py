@@ -1,0 +1,21 @@
+from diag.evidence import Probe, SignalKind
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="not-compiled",
+    meaning="Compilation was asked for, and no compiled code ran. torch.compile(m).generate() is the usual way: "
+    "generate belongs to the original model and calls its original forward.",
+    evidence="The compiled wrapper was never entered, or it was and Dynamo traced nothing.",
+    fix="Compile what is really called: model.forward = torch.compile(model.forward).",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    for signal in data.signals(SignalKind.WRAPPER_UNUSED):
+        yield RULE.finding(f"The compiled {signal.subject} was never called, so the step ran without it.", signal.at)
+    for signal in data.signals(SignalKind.NOTHING_COMPILED):
+        message = f"The compiled {signal.subject} was called, but Dynamo compiled nothing."
+        fix = "Compile model.forward, not a bare container with .compile(), and check that Dynamo is not disabled."
+        yield RULE.finding(message, signal.at, fix=fix)
+    data.require_probes(Probe.UNUSED_WRAPPERS)

@@ -1,0 +1,19 @@
+from diag.analysis.predict import Remedy
+from diag.evidence import Probe, SignalKind
+from diag.rules.compiler.repeats import repeated_compiles
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="recompile",
+    meaning="A value or shape that the compiled code assumed has changed, so Dynamo compiled the function again.",
+    evidence="Dynamo's log, with the guard that failed. It has a cost only when it happens inside the timed steps.",
+    fix="Pass a changing number as a tensor. For changing shapes, compile with dynamic=True or pad to fixed sizes.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    yield from repeated_compiles(RULE, data, SignalKind.RECOMPILE, "was recompiled")
+    if data.signals(SignalKind.RECOMPILE) and data.typical and data.typical.host.compile_us:
+        yield Remedy("recompile", "Stop the recompiles", host_work=data.steps.attribution.host_thread["compile"])
+    data.require_probes(Probe.RECOMPILES)

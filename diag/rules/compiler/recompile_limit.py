@@ -1,0 +1,19 @@
+from diag.evidence import Probe, SignalKind
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="recompile-limit",
+    meaning="A function was compiled so many times that Dynamo gave up. Calls that fit no earlier variant run eagerly, "
+    "with no further warning.",
+    evidence="Dynamo's own test of the limit, with the last guard that failed.",
+    fix="Remove the cause of the recompiles. If the variants are few and wanted, raise "
+    "torch._dynamo.config.recompile_limit.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    for signal, *_ in data.grouped(SignalKind.RECOMPILE_LIMIT):
+        message = f"{signal.subject}() hit the recompile limit, and new variants now run eagerly."
+        yield RULE.finding(f"{message} Last cause: {signal.text}.", signal.at)
+    data.require_probes(Probe.LIMIT_AND_FALLBACKS)

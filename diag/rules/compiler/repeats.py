@@ -1,0 +1,34 @@
+"""What Dynamo's recompiles and Thunder's cache misses have in common."""
+
+from diag.evidence import Phase, Signal, SignalKind
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.units import plural
+
+
+def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) -> Verdicts:
+    for group in data.grouped(kind):
+        timed = [signal for signal in group if signal.phase == Phase.TIMED]
+        steps, times = data.evidence.timed_steps, sum(signal.count for signal in timed)
+        total = sum(signal.count for signal in group)
+        took = [signal.took_us for signal in timed if signal.took_us]
+        yield rule.finding(
+            f"{group[0].subject}() {verb} {plural(total, 'time')}{_when(data, group, times)}: {reasons(group)}.",
+            group[0].at,
+            cost_us=sum(took) / steps if took and steps else None,
+            per_step=times / steps if times and steps else None,
+        )
+
+
+def _when(data: RunData, group: list[Signal], timed: int) -> str:
+    if timed:
+        return f", {timed} of them inside the timed steps"
+    if not data.evidence.timed_steps:
+        return ""
+    early = all(signal.phase in (Phase.SETUP, Phase.WARM_UP) for signal in group)
+    return ", all before the timed steps" if early else ", none inside the timed steps"
+
+
+def reasons(group: list[Signal]) -> str:
+    texts = list(dict.fromkeys(signal.text for signal in group))
+    return "; ".join(texts[:2]) + ("; and so on" if len(texts) > 2 else "")

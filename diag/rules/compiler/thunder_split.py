@@ -1,0 +1,18 @@
+from diag.evidence import Probe, SignalKind
+from diag.rules.compiler.repeats import reasons
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="thunder-split",
+    meaning="thunderfx split a graph around operators that Thunder does not support. Each piece has its own prologue.",
+    evidence="The split reasons that thunderfx keeps.",
+    fix="Replace the operator with one that Thunder supports, or move it to the start or end of the model.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    for group in data.grouped(SignalKind.THUNDER_SPLIT):
+        message = f"thunderfx split the graph into {group[0].subject}: {reasons(group)}."
+        yield RULE.finding(message, group[0].at, per_step=sum(signal.count for signal in group))
+    data.require_probes(Probe.THUNDER_SPLITS)

@@ -1,0 +1,18 @@
+from diag.evidence import SignalKind
+from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="cudagraph-incompatible-op",
+    meaning="An operator cannot be captured, usually because it reads a value back or its output's size depends on the "
+    "data. The graph is split or skipped.",
+    evidence="torch's skip or partition message on a GPU. Predicted with torch's own test on the traced graph.",
+    fix="Use a fixed-size form, such as torch.where or masked_fill in place of boolean indexing.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    message = "An operator cannot be captured, which splits or prevents a CUDA graph"
+    yield from observed_or_predicted(RULE, data, SignalKind.INCOMPATIBLE_OP, message)
+    require_graph_evidence(data)

@@ -1,0 +1,42 @@
+from diag.analysis.cuda_graphs import graphed_share, has_whole_graphs, is_graphed, ungraphed_kernels
+from diag.analysis.intervals import Intervals
+from diag.analysis.steps import Steps
+from diag.evidence import SignalKind
+from diag.results import Finding
+from diag.rules.cuda_graphs.misses import miss_signals, observed_or_predicted, require_graph_evidence
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.units import count
+
+RULE = Rule(
+    code="cudagraph-partial",
+    meaning="Only some of the step's kernels run inside CUDA graphs. The rest are launched one by one.",
+    evidence="Over 10% of kernels outside graphs, the copies of a graph's inputs aside, or a region that torch "
+    "partitioned. The cost is the idle time before those kernels.",
+    fix="Capture the rest of the step too, such as the loss and the optimizer.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    message = "Part of the region runs outside its CUDA graphs"
+    yield from observed_or_predicted(RULE, data, SignalKind.GRAPH_PARTITION, message)
+    steps = data.traced or data.stacks
+    # A miss that torch reported is the cause of these kernels, and has its own finding, line and fix.
+    if steps and graphed_share(steps) > 0 and not is_graphed(steps) and not miss_signals(data):
+        yield _kernels_outside(data, steps)
+    if data.evidence.is_live:
+        require_graph_evidence(data, predictable=False)
+    elif not data.simulated:
+        data.require_launch_calls(data.cuda_work)
+
+
+def _kernels_outside(data: RunData, steps: Steps) -> Finding:
+    outside, gaps = ungraphed_kernels(steps), steps.attribution.gaps
+    before = outside[gaps.op]
+    idle = Intervals(gaps.start[before], gaps.end[before]) & steps.attribution.avoidable_idle()
+    what = "kernel time is" if has_whole_graphs(steps) else "compute kernels are"
+    return RULE.finding(
+        f"Only {graphed_share(steps):.0%} of {what} inside CUDA graphs; "
+        f"{count(steps.per_step(outside.sum()))} kernels per step are launched one by one.",
+        cost_us=steps.device_us(idle - steps.warm_up) if data.traced and not data.simulated else None,
+    )

@@ -1,0 +1,18 @@
+from diag.evidence import SignalKind
+from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="cudagraph-pending-backward",
+    meaning="The forward pass runs with gradients on and no backward follows. While an earlier output is alive, torch "
+    "cannot reuse the graph's memory, so it never replays. eval() alone does not prevent this.",
+    evidence="torch's graph manager on a GPU. Predicted from a step that leaves outputs waiting for a backward pass.",
+    fix="Run inference under torch.no_grad(), or call torch.compiler.cudagraph_mark_step_begin() before each step.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    message = "Gradients are on and no backward pass follows, so a CUDA graph never replays"
+    yield from observed_or_predicted(RULE, data, SignalKind.PENDING_BACKWARD, message)
+    require_graph_evidence(data)

@@ -1,0 +1,43 @@
+import numpy as np
+
+from diag.analysis.cuda_graphs import graph_recordings
+from diag.analysis.steps import Steps
+from diag.evidence import SignalKind
+from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="cudagraph-rerecord",
+    meaning="A graph is recorded again when it should replay. When a parameter's address changes, torch does this "
+    "without a warning and without a limit.",
+    evidence="torch's graph manager on a GPU, or recordings in several steps of a trace. Predicted from parameter and "
+    "buffer addresses that change between steps.",
+    fix="Update parameters and buffers in place, with copy_(), and keep the order of calls the same.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    message = "The CUDA graph is recorded again, not replayed"
+    yield from observed_or_predicted(RULE, data, SignalKind.RERECORD, message)
+    explained = data.signals(SignalKind.RERECORD, SignalKind.PENDING_BACKWARD, SignalKind.MANY_SHAPES)
+    if data.traced and not explained:
+        yield from _seen_in_trace(data.steps)
+    if data.evidence.is_live:
+        require_graph_evidence(data)
+    elif not data.simulated:
+        data.require_launch_calls(data.cuda_work)
+
+
+def _seen_in_trace(steps: Steps) -> Verdicts:
+    """Recording in the first steps is warm-up. Recording that goes on to the end is a fault."""
+    recordings = graph_recordings(steps)
+    in_step = steps.windows.marker_of(steps.view.host.start[recordings])
+    affected = np.unique(in_step[in_step >= 0])
+    if len(affected) >= 2 and affected[-1] >= max(len(steps.windows) * 3 // 4, 2):
+        spent_ns = steps.view.covered(recordings[in_step >= 0]).total
+        yield RULE.finding(
+            f"CUDA graphs are recorded in {len(affected)} of {len(steps.windows)} steps. A trace does not say why.",
+            cost_us=spent_ns / 1e3 / len(steps.windows),
+            per_step=len(recordings) / len(steps.windows),
+        )

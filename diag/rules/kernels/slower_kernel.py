@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+
+from diag.results import Comparison, Finding
+from diag.rules.rule import Rule
+from diag.units import duration, kernel_label
+
+RULE = Rule(
+    code="slower-kernel",
+    meaning="The same kernel, or the kernels together, take longer than in the baseline.",
+    evidence="A kernel that takes over 25% longer a call and adds over 5% to a slower step; or else their total.",
+    fix="Compare shapes, dtypes and memory layout on both sides. For generated kernels, try max-autotune.",
+)
+SLOWER_BY = 1.25
+SLOWER_SHARE = 0.05
+
+
+def slower_kernels(comparison: Comparison) -> Iterator[Finding]:
+    """For the candidate of a comparison. Where the host limits both runs, kernels are no cause."""
+    added_us = sum(cause.delta_us for cause in comparison.causes if cause.name == "kernel")
+    enough_us = SLOWER_SHARE * comparison.baseline_us
+    if comparison.verdict != "slower" or added_us < max(enough_us, comparison.delta_us / 4):
+        return
+    slower = [
+        change
+        for change in comparison.kernels
+        if change.kind == "slower"
+        and change.candidate_us / change.candidate_count > SLOWER_BY * change.baseline_us / change.baseline_count
+        and change.candidate_us - change.baseline_us > enough_us
+    ]
+    for change in slower[:3]:
+        message = (
+            f"{kernel_label(change.name)} takes {duration(change.candidate_us)} per step, against "
+            f"{duration(change.baseline_us)} in {comparison.baseline}."
+        )
+        yield RULE.finding(message, cost_us=change.candidate_us - change.baseline_us, per_step=change.candidate_count)
+    if not slower and comparison.kernels:
+        # A kernel that only changed its name shows as one rise and one fall.
+        largest = ", ".join(
+            f"{kernel_label(change.name)} {duration(change.candidate_us - change.baseline_us, signed=True)}"
+            for change in comparison.kernels[:3]
+        )
+        message = f"Kernels take {duration(added_us)} longer than in {comparison.baseline}. Largest changes: {largest}."
+        yield RULE.finding(message, cost_us=added_us)

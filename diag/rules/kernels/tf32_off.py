@@ -1,0 +1,33 @@
+from diag.analysis.intervals import Intervals
+from diag.rules.rule import Blind, Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace import names
+from diag.units import duration
+
+RULE = Rule(
+    code="tf32-off",
+    meaning="float32 matrix products run without tensor cores on a GPU that has TF32.",
+    evidence="Plain float32 GEMM kernels that take over 10% of the step, on NVIDIA compute capability 8 or later.",
+    fix='Call torch.set_float32_matmul_precision("high"), which costs some precision, or use bfloat16.',
+)
+TF32_SHARE = 0.10
+_FIRST_TF32_MAJOR = 8
+
+
+def find(data: RunData) -> Verdicts:
+    steps = data.cuda_work
+    if steps.view.device.compute_major is None:
+        raise Blind("the trace does not say which GPU it ran on")
+    if steps.view.device.compute_major < _FIRST_TF32_MAJOR:
+        return
+    ops = steps.view.ops
+    plain = steps.view.timeline.names_where(names.FP32_MATMUL)[ops.name]
+    spent_us = steps.device_us(Intervals.of(ops.start[plain], ops.end[plain]))
+    if spent_us > TF32_SHARE * steps.wall_us and "AMD" not in (steps.view.device.name or ""):
+        overridden = data.evidence.environment.get("NVIDIA_TF32_OVERRIDE") == "0"
+        yield RULE.finding(
+            f"float32 matrix products run without tensor cores for {duration(spent_us)}, "
+            f"{spent_us / steps.wall_us:.0%} of the step.",
+            per_step=steps.per_step((plain & (steps.op_step >= 0)).sum()),
+            fix="Unset NVIDIA_TF32_OVERRIDE, which turns TF32 off whatever torch asks for." if overridden else None,
+        )

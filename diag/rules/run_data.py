@@ -1,0 +1,136 @@
+"""What the rules are given about one run.
+
+Asking for evidence that the run lacks raises Blind, so a rule cannot pass in silence for want of it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from diag.analysis.intervals import Intervals
+from diag.analysis.predict import profiler_cost_us
+from diag.analysis.stacks import lines_of, user_events
+from diag.analysis.steps import Steps, host_limits
+from diag.evidence import Evidence, Location, Probe, Signal, SignalKind
+from diag.results import Step, Transfer
+from diag.rules.rule import Blind
+from diag.trace.timeline import Ints
+
+ONLY_A_TRACE = "a trace alone does not show them (`diag run` and `diag profile` do)"
+ON_A_CPU = "this ran on a CPU (--simulate shows syncs, copies and CUDA graphs without a GPU)"
+NO_KERNEL_TIMES = "they depend on kernel times or values, which a simulated GPU lacks"
+NOTHING_TIMED = "no step was timed and traced"
+NO_OPERATORS = "the trace has no operator events"
+
+
+@dataclass(frozen=True)
+class RunData:
+    evidence: Evidence  # empty for a stranger's trace
+    traced: Steps | None = None  # None where nothing was measured, as in `diag check`
+    typical: Step | None = None
+    stacks: Steps | None = None
+    transfers: list[Transfer] = field(default_factory=list)
+    simulated: bool = False
+
+    @property
+    def steps(self) -> Steps:
+        if self.traced is None:
+            raise Blind(NOTHING_TIMED)
+        return self.traced
+
+    @property
+    def step(self) -> Step:
+        if self.typical is None:
+            raise Blind(NOTHING_TIMED)
+        return self.typical
+
+    @property
+    def timed_work(self) -> Steps:
+        """The steps, where the trace has the time of the device's work, on a CPU or any other device."""
+        steps = self.steps
+        if self.simulated:
+            raise Blind(NO_KERNEL_TIMES)
+        if steps.view.unseen_device or (self.evidence.on_gpu and not steps.view.is_asynchronous):
+            raise Blind("the device's work is not in the trace")
+        if not (steps.view.is_asynchronous or steps.view.timeline.has_operators):
+            raise Blind(NO_OPERATORS)
+        return steps
+
+    @property
+    def gpu_work(self) -> Steps:
+        if not self.timed_work.view.is_asynchronous:
+            raise Blind(ON_A_CPU)
+        return self.steps
+
+    @property
+    def cuda_work(self) -> Steps:
+        if not self.gpu_work.view.is_cuda:
+            raise Blind("diag knows them only for CUDA and ROCm devices")
+        return self.steps
+
+    def require_probes(self, *probes: Probe) -> None:
+        """Call it after yielding what the probes did see."""
+        if not self.evidence.is_live:
+            raise Blind(ONLY_A_TRACE)
+        for probe in probes:
+            if probe in self.evidence.blind_probes:
+                raise Blind(f"diag cannot see {probe.value} here")
+
+    def require_operators(self) -> None:
+        if not self.steps.view.timeline.has_operators:
+            raise Blind(NO_OPERATORS)
+
+    def require_launch_calls(self, steps: Steps) -> None:
+        ops = steps.view.ops
+        if len(ops) and (ops.launch < 0).all():
+            raise Blind("the trace has no record of the host's calls")
+
+    def signals(self, *kinds: SignalKind) -> list[Signal]:
+        return [signal for signal in self.evidence.signals if signal.kind in kinds]
+
+    def grouped(self, *kinds: SignalKind) -> list[list[Signal]]:
+        """Signals by the place that they point to."""
+        groups = defaultdict(list)
+        for signal in self.signals(*kinds):
+            place = signal.at.library or (signal.at.file, signal.at.line)
+            groups[place].append(signal)
+        return list(groups.values())
+
+    def exposed_us(self, host_work: Intervals) -> float:
+        """What host work adds to a step: all of it where the host sets the pace, else what idles the device."""
+        steps = self.steps
+        if steps.view.is_asynchronous and not (self.simulated or host_limits(self.step)):
+            return steps.device_us(host_work & steps.attribution.avoidable_idle())
+        return max(steps.host_us(host_work) - profiler_cost_us(steps, host_work, self.evidence.event_cost_ns), 0.0)
+
+    def location(self, line: tuple[str, int] | None) -> Location:
+        if line is None:
+            return Location()
+        return Location(file=line[0], line=line[1], source=self.evidence.sources.get(f"{line[0]}:{line[1]}"))
+
+    def by_line(self, select: Callable[[Steps], Ints]) -> dict[Location, Ints]:
+        """The trace's selected events, by the user's line.
+
+        A live run takes its stacks in a separate pass. There, events are matched by their order within a step.
+        """
+        events = select(self.steps)
+        lines: list[tuple[str, int] | None] = [None] * len(events)
+        if len(user_events(self.steps.view)):
+            lines = lines_of(self.steps.view, events)
+        elif self.stacks and len(events):
+            seen = lines_of(self.stacks.view, select(self.stacks))
+            each = len(seen) // len(self.stacks.typical)
+            if len(set(seen)) == 1:
+                lines = seen[:1] * len(events)
+            elif each * len(self.steps.typical) == len(events) and seen == seen[:each] * len(self.stacks.typical):
+                lines = seen[:each] * len(self.steps.typical)
+        groups = defaultdict(list)
+        for event, line in zip(events.tolist(), lines, strict=True):
+            groups[line].append(event)
+        return {self.location(line): np.array(group) for line, group in groups.items()}
+
+    def main_line(self, select: Callable[[Steps], Ints]) -> Location:
+        groups = self.by_line(select)
+        return max(groups, key=lambda at: len(groups[at]), default=Location())

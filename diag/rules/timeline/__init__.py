@@ -1,0 +1,1 @@
+"""Findings about why the device is idle."""

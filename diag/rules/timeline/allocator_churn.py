@@ -1,0 +1,33 @@
+import numpy as np
+
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace.names import Role
+from diag.units import count
+
+RULE = Rule(
+    code="allocator-churn",
+    meaning="Steady steps ask the driver for memory and give it back, which is slow and waits for the GPU.",
+    evidence="Both allocations and frees in most steps, taking over 1% of the step.",
+    fix="Remove calls to torch.cuda.empty_cache(). If memory is tight, set "
+    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+)
+CHURN_SHARE = 0.01
+
+
+def find(data: RunData) -> Verdicts:
+    steps = data.cuda_work
+    data.require_launch_calls(steps)
+    view = steps.view
+    allocations, frees = (steps.during(view.events(role)) for role in (Role.ALLOCATE, Role.FREE))
+    allocating, freeing = (steps.typical.marker_of(view.host.start[calls]) for calls in (allocations, frees))
+    if len(np.intersect1d(allocating, freeing)) < max(2, len(steps.typical) / 2):
+        return
+    cost_us = steps.device_us(view.time_in(Role.ALLOCATE, Role.FREE) & steps.attribution.avoidable_idle())
+    if cost_us > CHURN_SHARE * steps.wall_us:
+        message = (
+            f"Each step makes {count(steps.per_step(len(allocations)))} driver allocations and "
+            f"{count(steps.per_step(len(frees)))} frees."
+        )
+        at = data.main_line(lambda of: of.during(of.view.events(Role.FREE)))
+        yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(frees)))

@@ -1,0 +1,27 @@
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.rules.timeline.idle import HOST_CLASSES, host_fix, idle_us, is_mostly_idle
+from diag.units import duration
+
+RULE = Rule(
+    code="host-bound",
+    meaning="Most of the step goes to host code between kernels, so faster kernels would not shorten it.",
+    evidence="Launch and host time that a faster host would remove exceed half the step, and host is the larger.",
+    fix="Do less per step in Python: compile the model, use CUDA graphs on a GPU, or raise the batch size.",
+)
+
+
+def find(data: RunData) -> Verdicts:
+    steps, step, (launch_us, host_us) = data.steps, data.step, idle_us(data)
+    if not is_mostly_idle(data) or launch_us >= host_us:
+        return
+    classes = step.host.classes()
+    largest = max(HOST_CLASSES, key=classes.__getitem__)
+    lead = "The GPU waits for the host for" if steps.view.is_asynchronous else "Code outside kernels takes"
+    message = (
+        f"{lead} {(launch_us + host_us) / step.wall_us:.0%} of the step, "
+        f"most of all {HOST_CLASSES[largest]} ({duration(classes[largest])})."
+    )
+    if not steps.windows.is_steps:
+        message += " The window is the whole trace, so it may include start-up."
+    yield RULE.finding(message, cost_us=launch_us + host_us, fix=host_fix(data))

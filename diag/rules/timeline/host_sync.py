@@ -1,0 +1,91 @@
+from collections import Counter
+
+import numpy as np
+
+from diag.analysis.causes import distinct_waits, sync_costs_ns, user_syncs
+from diag.analysis.predict import Remedy
+from diag.analysis.rollups import phase_times
+from diag.analysis.stacks import lines_of
+from diag.analysis.steps import Steps
+from diag.rules.rule import Blind, Rule, Verdicts
+from diag.rules.run_data import NOTHING_TIMED, RunData
+from diag.trace import names
+from diag.trace.names import OPERATOR_ROLES, Role
+
+RULE = Rule(
+    code="host-sync",
+    meaning="The host waits for the GPU, as in .item(), .cpu() or a branch on a tensor, and the GPU then runs dry.",
+    evidence="The idle time that the wait causes, where it is over 2% of the step. Where kernels are not timed, as on "
+    "a simulated GPU, every wait. Predicted from operators that would read a GPU value.",
+    fix="Keep the value on the GPU, or read it less often, or after the step.",
+)
+SYNC_SHARE = 0.02
+_COPY_FIX = "Make the tensor on the GPU once, or copy it from pinned memory with non_blocking=True."
+
+
+def find(data: RunData) -> Verdicts:
+    if data.simulated or (data.evidence.on_gpu and data.stacks and not data.traced):
+        yield from _counted(data)
+    elif data.evidence.predicts_graphs and data.stacks and not data.evidence.on_gpu:
+        yield from _predicted(data, data.stacks)
+    else:
+        yield from _timed(data)
+
+
+def _timed(data: RunData) -> Verdicts:
+    steps = data.gpu_work
+    data.require_launch_calls(steps)
+    if not len(syncs := user_syncs(steps)):
+        return
+    view, costs = steps.view, sync_costs_ns(steps, syncs)
+    wall_us = steps.wall_us - steps.host_us(steps.warm_up)
+    if steps.per_step(costs.sum()) / 1e3 <= SYNC_SHARE * wall_us:
+        yield (Remedy("host-sync", "Remove the syncs", syncs=syncs))
+        return
+    operators = view.outermost(view.events(*OPERATOR_ROLES))
+    for at, group in data.by_line(user_syncs).items():
+        cost_us = steps.per_step(costs[np.isin(syncs, group)].sum()) / 1e3
+        if cost_us < SYNC_SHARE / 4 * wall_us:
+            continue
+        around = view.enclosing(group, operators)
+        name = Counter(view.host.name[np.where(around >= 0, around, group)].tolist()).most_common(1)[0][0]
+        yield (Remedy("host-sync", "Remove the sync", syncs=group, file=at.file, line=at.line))
+        message = f"The host waits for the GPU in {view.timeline.names[name]}, and the GPU then runs dry."
+        yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(distinct_waits(view, group))))
+
+
+def _counted(data: RunData) -> Verdicts:
+    """Without kernel times a sync has no cost, so each is reported."""
+    if not (data.stacks or data.traced):
+        raise Blind(NOTHING_TIMED)
+    waits = [transfer for transfer in data.transfers if transfer.blocks]
+    for file, line in dict.fromkeys((transfer.file, transfer.line) for transfer in waits):
+        here = [transfer for transfer in waits if (transfer.file, transfer.line) == (file, line)]
+        operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))
+        only_copies = all(transfer.kind == "to device" for transfer in here)
+        why = ", which copies to it from the host" if only_copies else ""
+        yield RULE.finding(
+            f"The host waits for the GPU in {operators}{why}. What that costs depends on the kernels' times.",
+            data.location((file, line)) if file and line else data.evidence.model_at,
+            per_step=sum(transfer.per_step for transfer in here),
+            fix=_COPY_FIX if only_copies else None,
+        )
+
+
+def _predicted(data: RunData, stacks: Steps) -> Verdicts:
+    """Operators in a CPU run that would read a value back from a GPU."""
+    view = stacks.view
+    events = view.named(view.events(*OPERATOR_ROLES, Role.FRAME), view.timeline.names_where(names.WOULD_SYNC))
+    events = stacks.during(view.outermost(events))
+    # These keep their scalars on the host on a GPU too, as do operators that read their own arguments.
+    phases = phase_times(stacks)
+    reading = view.timeline.names_where(lambda name: name in names.READS_FOR_USER or names.WOULD_SYNC.search(name))
+    top = view.enclosing(events, view.outermost(view.events(*OPERATOR_ROLES)))
+    asked = (top < 0) | reading[view.host.name[top]]
+    on_host = phases["data loading"] | phases["optimizer"] | stacks.warm_up | view.time_in(Role.GUARD)
+    events = events[asked & ~on_host.holds(view.host.start[events])]
+    for line, times in Counter(lines_of(view, events)).items():
+        at = data.location(line) if line else data.evidence.model_at
+        where = "This line" if line else "Library code under this model"
+        message = f"{where} reads a tensor's value. On a GPU the host waits, and no CUDA graph can hold the read."
+        yield RULE.finding(message, at, per_step=stacks.per_step(times), predicted=True)

@@ -1,0 +1,42 @@
+"""What `host-bound` and `launch-bound` share: the idle time that the host causes, and what is left to try."""
+
+from diag.analysis.cuda_graphs import is_graphed
+from diag.rules.run_data import RunData
+from diag.trace.names import Role
+
+# Warm-up and loading have findings of their own, and other fixes.
+HOST_CLASSES = {
+    "python": "Python",
+    "dispatch": "operator dispatch",
+    "guards": "guards",
+    "cuda_api": "CUDA calls",
+    "unclassified": "host code that this trace does not describe",
+}
+
+
+def idle_us(data: RunData) -> tuple[float, float]:
+    """Launch time and host time."""
+    steps, step = data.timed_work, data.step
+    data.require_launch_calls(steps)
+    launch = steps.attribution.parts["launch"] - steps.attribution.queued
+    launch_us = max(step.launch_us - step.queued_us - steps.device_us(launch & steps.warm_up), 0)
+    return launch_us, sum(us for name, us in step.host.classes().items() if name in HOST_CLASSES)
+
+
+def is_mostly_idle(data: RunData) -> bool:
+    return sum(idle_us(data)) > data.step.wall_us / 2
+
+
+def host_fix(data: RunData) -> str | None:
+    """Advice that leaves out what the run does already, or cannot do. None where the usual advice fits."""
+    view = data.steps.view
+    if is_graphed(data.steps):
+        return "The step already replays CUDA graphs. Do less around the replay, or raise the batch size."
+    if view.ops.in_graph.any():
+        return "Bring the rest of the step into its CUDA graphs, or raise the batch size."
+    is_compiled = len(view.events(Role.REGION, Role.GUARD)) > 0
+    if is_compiled and view.is_cuda:
+        return 'The model is compiled. Add CUDA graphs, as with mode="reduce-overhead", or raise the batch size.'
+    if is_compiled:
+        return "The model is compiled. Compile more of the step as one region, or raise the batch size."
+    return None if view.is_cuda else "Do less per step in Python: compile the model, or raise the batch size."

@@ -1,0 +1,22 @@
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.rules.timeline.idle import host_fix, idle_us, is_mostly_idle
+from diag.units import count, duration
+
+RULE = Rule(
+    code="launch-bound",
+    meaning="The kernels are so short that the GPU mostly waits for the next launch to arrive.",
+    evidence="Launch and host time that a faster host would remove exceed half the step, and launch is the larger.",
+    fix='Use CUDA graphs (torch.compile(mode="reduce-overhead")), fuse kernels, or raise the batch size.',
+)
+
+
+def find(data: RunData) -> Verdicts:
+    data.require_launch_calls(data.gpu_work)
+    step, (launch_us, host_us) = data.step, idle_us(data)
+    if is_mostly_idle(data) and launch_us >= host_us:
+        message = (
+            f"The GPU waits for launches and the host for {(launch_us + host_us) / step.wall_us:.0%} of the step: "
+            f"{count(step.launches)} launches, whose kernels average {duration(step.kernel_us / max(step.kernels, 1))}."
+        )
+        yield RULE.finding(message, cost_us=launch_us + host_us, fix=host_fix(data))

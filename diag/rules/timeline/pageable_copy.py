@@ -1,0 +1,38 @@
+import numpy as np
+
+from diag.analysis.intervals import Intervals
+from diag.analysis.steps import Steps
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace import names
+from diag.trace.timeline import Ints
+from diag.units import size
+
+RULE = Rule(
+    code="pageable-copy",
+    meaning="Data is copied between the GPU and ordinary host memory, which is slower than pinned and blocks the host.",
+    evidence="Time in which only such copies run, where it is over 1% of the step.",
+    fix="Use pin_memory=True in the DataLoader, or tensor.pin_memory(), and copy with non_blocking=True.",
+)
+COPY_SHARE = 0.01
+SMALL_COPY_BYTES = 64 * 1024  # pinning gains nothing below this
+
+
+def find(data: RunData) -> Verdicts:
+    steps = data.cuda_work
+    data.require_launch_calls(steps)
+    if not len(rows := _pageable(steps)):
+        return
+    copies = steps.view.ops.take(rows)
+    cost_us = steps.device_us(Intervals.of(copies.start, copies.end) & steps.attribution.parts["memory"])
+    if cost_us > COPY_SHARE * steps.wall_us:
+        amount = size(steps.per_step(copies.n_bytes.sum()))
+        message = f"{amount} per step is copied to or from pageable memory while no kernel runs."
+        at = data.main_line(lambda of: np.unique(of.view.ops.launch[_pageable(of)]))
+        yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(rows)))
+
+
+def _pageable(steps: Steps) -> Ints:
+    ops = steps.view.ops
+    named = steps.view.timeline.names_where(names.PAGEABLE_COPY)[ops.name]
+    return np.flatnonzero(named & (steps.op_step >= 0) & (ops.n_bytes >= SMALL_COPY_BYTES) & (ops.launch >= 0))

@@ -1,0 +1,1 @@
+"""Findings about how far the other figures can be trusted."""

@@ -1,0 +1,80 @@
+"""A trace file as a stream of UTF-8 bytes, whatever its compression and encoding."""
+
+import codecs
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from diag.errors import DiagError
+
+PIECE_BYTES = 256 * 1024  # fits the CPU's cache: 4 MB pieces decode three times slower
+MAX_UNPACKED_BYTES = 64 * 1024**3
+MAX_PACKING_RATIO = 500  # real traces pack 10 to 40 times; gzip bombs reach 1,000
+_RATIO_APPLIES_FROM = 64 * 1024**2
+GZIP_MAGIC = b"\x1f\x8b"
+OnProgress = Callable[[float], None]
+
+
+class ByteStream:
+    def __init__(self, path: Path, on_progress: OnProgress | None = None) -> None:
+        self.path = path
+        self.on_progress = on_progress
+        self.broken_gzip = False
+
+    def unpacked(self) -> Generator[bytes, None, None]:
+        total, size = 0, max(self.path.stat().st_size, 1)
+        with self.path.open("rb") as file:
+            packed = file.read(2) == GZIP_MAGIC
+            file.seek(0)
+            for piece in self._inflate(file) if packed else iter(lambda: file.read(PIECE_BYTES), b""):
+                total += len(piece)
+                if total > MAX_UNPACKED_BYTES:
+                    raise DiagError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+                if total > max(_RATIO_APPLIES_FROM, MAX_PACKING_RATIO * file.tell()):
+                    raise DiagError(f"it unpacks to over {MAX_PACKING_RATIO} times its size, the limit for a trace")
+                if self.on_progress:
+                    self.on_progress(file.tell() / size)
+                yield piece
+
+    def text(self) -> Iterator[bytes]:
+        pieces = self.unpacked()
+        first = next(pieces, b"")
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's redirection writes this
+            decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            yield decoder.decode(first).encode()
+            yield from (decoder.decode(piece).encode() for piece in pieces)
+        else:
+            yield first.removeprefix(codecs.BOM_UTF8)
+            yield from pieces
+
+    def _inflate(self, file: BinaryIO) -> Iterator[bytes]:
+        """Unlike the gzip module, this hands over all that precedes a cut or a damaged byte."""
+        inflater, pending = zlib.decompressobj(wbits=31), b""
+        while True:
+            pending = pending or file.read(PIECE_BYTES // 8)
+            if inflater.eof:
+                if not pending.strip(b"\0"):
+                    return
+                inflater = zlib.decompressobj(wbits=31)
+            before = inflater.copy()
+            try:
+                piece = inflater.decompress(pending, PIECE_BYTES)
+            except zlib.error:
+                self.broken_gzip = True
+                yield b"".join(_until_error(before, pending))
+                return
+            if not piece and not pending:
+                self.broken_gzip = not inflater.eof
+                return
+            pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if piece:
+                yield piece
+
+
+def _until_error(inflater: "zlib._Decompress", data: bytes) -> Iterator[bytes]:
+    for position in range(len(data)):
+        try:
+            yield inflater.decompress(data[position : position + 1])
+        except zlib.error:
+            return
