@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import fixes, reading, replay, scripts, timing
+from benchmarks import fixes, reading, replay, scripts, simulator, timing
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "timing": timing.figures,
     "verdicts": timing.verdicts,
     "scripts": scripts.figures,
+    "simulator": simulator.figures,
     "replay": replay.figures,
     "predictions": fixes.predictions,
     "trials": fixes.trials,
@@ -25,8 +26,9 @@ GROUPS = {
 
 @click.command()
 @click.option("--peer-python", required=True, help="A Python that has HolisticTraceAnalysis.")
+@click.option("--cuda-python", required=True, help="A Python that has diag and torch's CUDA build.")
 @click.option("--only", default=",".join(GROUPS), show_default=True, help="The groups to run.")
-def main(peer_python: str, only: str) -> None:
+def main(peer_python: str, cuda_python: str, only: str) -> None:
     """Exits with 1 where a target is missed."""
     if unknown := set(only.split(",")) - GROUPS.keys():
         raise click.BadParameter(f"there is no group {min(unknown)}. Choose from {', '.join(GROUPS)}.")
@@ -36,7 +38,7 @@ def main(peer_python: str, only: str) -> None:
         print(f"\n## {group}\n\n| What | Measured | Target | Met |\n|---|---|---|---|", flush=True)
         with tempfile.TemporaryDirectory(prefix="diag-bench-") as scratch:
             try:
-                for figure in GROUPS[group](Workshop(Path(scratch), os.path.abspath(peer_python))):
+                for figure in GROUPS[group](Workshop(Path(scratch), *map(os.path.abspath, (peer_python, cuda_python)))):
                     met = {True: "yes", False: "**no**", None: ""}[figure.met]
                     print(f"| {figure.what} | {figure.measured} | {figure.target} | {met} |", flush=True)
                     missed |= figure.met is False

@@ -42,6 +42,7 @@ class Cost:
 class Workshop:
     folder: Path
     peer_python: str
+    cuda_python: str
 
     def new_out(self) -> Path:
         return next(path for number in count() if not (path := self.folder / f"run-{number}").exists())

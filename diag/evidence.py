@@ -117,6 +117,7 @@ class Evidence(Struct, kw_only=True):
     trace: str | None = None
     whole_steps: int | None = None  # set where the script ended in the middle of a traced step
     stacks: str | None = None
+    eager_stacks: str | None = None  # the same steps with the compiler off
     event_cost_ns: float = 0.0
     launch_cost_ns: float = 0.0
     signals: list[Signal] = []

@@ -124,6 +124,7 @@ class Transfer(Struct, kw_only=True):
     per_step: float
     bytes: float = 0.0
     blocks: bool = True  # the host waits for the device
+    compiled: bool = False  # it happens inside a compiled graph
     file: str | None = None
     line: int | None = None
     source: str | None = None

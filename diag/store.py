@@ -25,6 +25,7 @@ REPORT_MARKDOWN = "report.md"
 LOG = "worker.log"
 TRACE = "trace.json.gz"
 STACKS = "stacks.json.gz"
+EAGER_STACKS = "eager-stacks.json.gz"
 EVIDENCE_FOLDERS = "runs"
 DEFAULT_ROOT = Path("diag-runs")
 _OURS = (RESULTS, MANIFEST, TIMELINES, REPORT_PAGE, REPORT_MARKDOWN, EVIDENCE_FOLDERS)

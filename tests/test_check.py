@@ -72,7 +72,8 @@ def test_a_probe_that_meets_an_unknown_layout_says_so_and_the_run_goes_on():
     write("later/sitecustomize.py", moved)
     environment = os.environ | {"PYTHONPATH": f"later{os.pathsep}{os.environ['PYTHONPATH']}"}
     report = " ".join(cli("check", "tiny.py", env=environment).stdout.split())
-    assert report.startswith("! diag cannot see recompiles with these library versions")
+    assert report.startswith("! diag cannot see recompiles here (AttributeError")
+    cli("check", "tiny.py", "--fail-on", "recompile", env=environment, status=3)
 
 
 HEALTHY = {

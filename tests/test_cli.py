@@ -51,7 +51,7 @@ def test_an_earlier_run_is_never_overwritten():
 def test_the_report_fits_80_columns_and_any_encoding():
     trace = host_bound(name="void very::long<" + "template, " * 40 + ">()").write(Path("trace.json"))
     text = cli("analyze", trace, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
-    assert text.startswith("trace takes 500 us a step, limited by host code")
+    assert text.startswith("trace takes 500 us per step, limited by host code")
     assert max(map(len, text.splitlines())) <= 80
     assert "\x1b" not in text
 

@@ -13,8 +13,9 @@ from diag.analysis.compare import compare_runs
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.run import diagnose_run
 from diag.evidence import Evidence
-from tests.support.handmade import codes, gpu_bound, host_bound, steady
-from tests.support.running import cli, cli_json
+from diag.report.publish import publish
+from tests.support.handmade import Trace, codes, gpu_bound, host_bound, steady
+from tests.support.running import TINY, cli, cli_json, write
 
 
 def compared(a, b):
@@ -29,7 +30,7 @@ def causes(results):
 
 def timed(name, rounds, **details):
     run = diagnose_run(Evidence(name="eager", rounds_us=rounds, **details), None)
-    store.publish(new_results("profile", "model.py", [run]), store.new_folder(name, ""))
+    publish(new_results("profile", "model.py", [run]), store.new_folder(name, ""))
     return name
 
 
@@ -136,6 +137,7 @@ def test_medians_that_fall_on_two_paces_of_a_machine_are_no_verdict():
 def test_a_control_that_differs_is_put_down_to_chance_and_not_to_a_kernel(name, is_control):
     baseline, candidate = gpu_bound().run(), gpu_bound(length=150).run()
     baseline.name, candidate.name = "eager", name
+    baseline.backend, candidate.backend = "eager", name.partition("#")[0]
     results = new_results("profile", "model.py", [baseline, candidate])
     add_comparison(results, baseline, candidate)
     assert ("slower-kernel" in codes(candidate)) != is_control
@@ -146,7 +148,7 @@ def test_fail_on_judges_a_run_that_only_the_candidate_has():
     before, after = gpu_bound().run(), [gpu_bound().run(), steady().run()]
     after[1].name = "new"
     for name, runs in (("a", [before]), ("b", after)):
-        store.publish(new_results("profile", "model.py", runs), store.new_folder(name, ""))
+        publish(new_results("profile", "model.py", runs), store.new_folder(name, ""))
     assert "new has launch-bound" in cli("compare", "a", "b", "--fail-on", "launch-bound", status=1).stderr
 
 
@@ -162,3 +164,19 @@ def test_fail_on_judges_a_run_that_only_the_candidate_has():
 def test_the_api_explains_bad_arguments(call, message):
     with pytest.raises(diag.DiagError, match=message):
         call(steady().write(Path("trace.json")))
+
+
+def test_ranges_whose_names_hold_a_hash_are_no_control():
+    trace = Trace().step(3, 0, 300).kernel(1, 5, 290).step(4, 300, 700).kernel(301, 305, 690).write(Path("trace.json"))
+    assert "slower-kernel" in codes(diag.analyze(trace, step=["ProfilerStep#3", "ProfilerStep#4"]).runs[1])
+
+
+@pytest.mark.slow
+def test_options_and_the_command_line_are_saved_and_their_differences_warned_of():
+    words = ["profile", str(write("tiny.py", TINY)), "--rounds", "1", "--device", "cpu"]
+    cli(*words, "--out", "a")
+    cli(*words, "--out", "b", "--dtype", "bf16", "--sync", "step", "--seed", "1")
+    assert diag.load("a").command_line == ["diag", *words, "--out", "a"]
+    warnings = " ".join(diag.compare("a", "b").comparisons[0].warnings)
+    for difference in ("dtype: the default against bfloat16", "sync: round against step", "seed: 0 against 1"):
+        assert difference in warnings

@@ -121,11 +121,15 @@ def test_a_step_that_draws_random_numbers_is_not_comparable():
     assert (run.outputs.status, "output-mismatch" in codes(run)) == ("not comparable", False)
 
 
-def test_a_break_has_its_line_and_cost_even_with_a_warm_cache_and_graphs_are_predicted():
+def test_a_break_has_its_line_and_cost_even_with_a_warm_cache_and_graphs_are_predicted(monkeypatch, tmp_path):
     code = (SAMPLES / "faults/graph_break.py").read_text() + "\ndef step(model, x):\n    return model(x)\n"
-    first, second = diag.profile(write("both.py", code), backends="compile,reduce-overhead", **QUICK).runs
-    assert second.timing.compile_cache == "warm" or first.timing.compile_cache
-    for run in (first, second):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    first, again, second = diag.profile(
+        write("both.py", code), backends="compile,compile,reduce-overhead", **QUICK
+    ).runs
+    assert (first.timing.compile_cache, again.timing.compile_cache) == ("cold", "warm")
+    assert only(second, "cudagraph-pending-backward").basis == "predicted"
+    for run in (first, again, second):
         found = only(run, "graph-break")
         assert (found.source.split("  #")[0], found.per_step, found.cost_us > 0) == ("if x.sum() > 0:", 1, True)
     assert only(second, "cudagraph-pending-backward").basis == "predicted"

@@ -9,10 +9,13 @@ import diag
 from tests.support.handmade import codes
 from tests.support.running import TRACES, real_trace
 
+# Too much of their idle time is unexplained, or too many of their launches are unrecorded.
+DECLINED = {"h100_2gpu_fsdp_trimmed", "hta_a100_train_graphs_nccl", "qwen05b_h100_stack", "vllm_rocm_piecewise_graphs"}
+
 
 def expected_rows():
     if not (TRACES / "expected.tsv").exists():
-        return [pytest.param({}, marks=pytest.mark.skip(reason=f"no real traces under {TRACES}; set DIAG_TRACES"))]
+        return [{"file": "any", "window": "all"}]  # which is then reported as missing
     with (TRACES / "expected.tsv").open() as file:
         return [pytest.param(row, id=f"{row['file']}-{row['window']}") for row in csv.DictReader(file, delimiter="\t")]
 
@@ -86,9 +89,30 @@ def test_a_gpu_bound_trace_gains_nothing_from_graphs():
 @pytest.mark.parametrize("name", sorted(file.name.partition(".")[0] for file in TRACES.glob("*/*")) or ["any"])
 def test_an_unchanged_replay_gives_the_step_or_the_trace_is_declined(name):
     run = analyzed(name)
-    if run.prediction_note:
+    assert bool(run.prediction_note) == (name in DECLINED)
+    if name in DECLINED:
         assert not run.predictions
     elif run.on_gpu:
         assert run.replayed_us == pytest.approx(run.step.wall_us, rel=0.03)
     else:
-        assert run.floor_us <= run.step.wall_us
+        assert run.floor_us == pytest.approx(run.step.wall_us - run.step.host_us)
+
+
+def test_backward_kernels_belong_to_the_lines_and_modules_of_their_forward():
+    run = analyzed("mlptrain_5080_eager")
+    assert sum(row.kernel_us for row in run.lines) == pytest.approx(run.step.kernel_us, rel=0.02)
+    assert run.modules[0].name == "Linear"
+    assert run.modules[0].kernel_us > 0.8 * run.step.kernel_us
+
+
+def test_a_run_that_replays_graphs_is_not_told_to():
+    for name in ("gpt27b_a100_reduce_overhead", "toyblock_h100_reduce_overhead", "tinyops_h100_cudagraph"):
+        run = analyzed(name)
+        assert "cuda-graphs" not in [prediction.change for prediction in run.predictions]
+        assert not any("use CUDA graphs" in finding.fix.replace("Use", "use") for finding in run.findings)
+
+
+def test_an_mtia_device_is_read_and_its_waits_are_not_work():
+    run = analyzed("mtia_inference", window="all")
+    assert (run.accelerator, run.bound, "host-bound" in codes(run)) == ("mtia", "kernel", False)
+    assert run.step.kernel_us + run.step.memory_us == pytest.approx(422_000, rel=0.005)

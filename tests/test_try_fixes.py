@@ -83,7 +83,13 @@ def test_only_a_clear_gain_with_matching_outputs_is_recommended(verdict, after_u
     ],
 )
 def test_fixes_follow_from_findings(code, on_gpu, fixes):
-    assert fixes_for(Run(name="run", on_gpu=on_gpu, findings=[Finding(code=code)]), "compile") == fixes
+    assert (
+        fixes_for(
+            Run(name="run", on_gpu=on_gpu, accelerator="cuda" if on_gpu else None, findings=[Finding(code=code)]),
+            "compile",
+        )
+        == fixes
+    )
 
 
 def test_fixes_that_trade_precision_or_safety_say_so():

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from diag.analysis.causes import distinct_waits
 from diag.analysis.device_view import DeviceView, all_devices
@@ -57,6 +58,21 @@ def transfers(steps: Steps, whole_process: bool, sources: dict[str, str]) -> lis
     return sorted(rows, key=lambda row: (not row.blocks, -row.per_step, row.file or "", row.line or 0))[:MAX_TRANSFERS]
 
 
+def at_their_own_lines(rows: list[Transfer], eager: list[Transfer]) -> list[Transfer]:
+    """Inside a compiled graph a transfer has only the graph's line. An eager pass that makes the same has its own."""
+    outside = {(row.file, row.line, row.kind) for row in rows if not row.compiled}
+    placed = []
+    for row in rows:
+        alike = [
+            other for other in eager if other.kind == row.kind and (other.file, other.line, row.kind) not in outside
+        ]
+        same_size = [other for other in alike if other.bytes * row.per_step == row.bytes * other.per_step]
+        matches = (found for found in (alike, same_size) if sum(other.per_step for other in found) == row.per_step)
+        match = next(matches, None) if row.compiled else None
+        placed += [replace(other, compiled=True, blocks=row.blocks) for other in match] if match else [row]
+    return placed
+
+
 def _scope(steps: Steps, whole_process: bool) -> tuple[DeviceView, Windows]:
     """Which steps are typical depends on their times. A simulated run counts them all, so that it repeats exactly."""
     view = all_devices(steps.view) if whole_process else steps.view
@@ -81,11 +97,11 @@ def _by_line(
     is_aten = view.timeline.names_where(lambda name: name.startswith("aten::"))
     called = view.enclosing(calls, view.outermost(view.named(view.events(*OPERATOR_ROLES), is_aten)))
     operator = view.host.name[np.where(called >= 0, called, calls)]
+    in_graph = view.enclosing(calls, view.events(Role.GRAPH_CALL)) >= 0
     groups = defaultdict(list)
-    for line, name, waits, size in zip(
-        lines_of(view, calls), operator.tolist(), blocks.tolist(), n_bytes.tolist(), strict=True
-    ):
-        groups[line, name, waits].append(size)
+    keys = zip(lines_of(view, calls), operator.tolist(), blocks.tolist(), in_graph.tolist(), strict=True)
+    for key, size in zip(keys, n_bytes.tolist(), strict=True):
+        groups[key].append(size)
     return [
         Transfer(
             kind=kind,
@@ -93,8 +109,9 @@ def _by_line(
             per_step=len(sizes) / n_steps,
             bytes=sum(sizes) / n_steps,
             blocks=waits,
+            compiled=compiled,
             file=line[0] if line else None,
             line=line[1] if line else None,
         )
-        for (line, name, waits), sizes in groups.items()
+        for (line, name, waits, compiled), sizes in groups.items()
     ]

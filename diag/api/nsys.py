@@ -33,7 +33,15 @@ from diag.results import Results, Run
 from diag.store import PathLike
 from diag.trace import names
 
-_STAGES = (Stage.LOAD, Stage.FIRST_CALL, Stage.CHECK_OUTPUTS, Stage.WARM_UP, Stage.MARKED_STEPS, Stage.FINISH)
+_STAGES = (
+    Stage.LOAD,
+    Stage.FIRST_CALL,
+    Stage.SETTLE,
+    Stage.CHECK_OUTPUTS,
+    Stage.WARM_UP,
+    Stage.MARKED_STEPS,
+    Stage.FINISH,
+)
 _OUR_RANGE = f"{names.CAPTURE}@{names.NVTX_DOMAIN}"
 _STDERR = 2
 _NO_KERNELS = "The capture holds no kernels: nothing ran on an NVIDIA GPU, or nsys could not trace it."

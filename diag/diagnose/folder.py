@@ -50,16 +50,19 @@ def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | 
         return RankWait(Run(name=evidence_folder.name, status="failed", error=str(error)), [])
     choice = choice or StepChoice()
     views_of, warnings = {}, []
-    for file in filter(None, (evidence.trace, evidence.stacks)):
+    for file in filter(None, (evidence.trace, evidence.stacks, evidence.eager_stacks)):
         try:
             views_of[file] = views(read_trace(evidence_folder / file))
         except DiagError as error:
             warnings.append(f"{error} What needs that trace is missing from this report.")
-    traced, with_stacks = views_of.get(evidence.trace or ""), views_of.get(evidence.stacks or "")
+    traced = views_of.get(evidence.trace or "")
     steps = _traced_steps(traced, evidence, choice) if traced else None
-    stacks = Steps.of(_busiest(with_stacks), StepChoice(), evidence.cycle) if with_stacks else None
+    stacks, eager = (
+        Steps.of(_busiest(views_of[file]), StepChoice(), evidence.cycle) if file in views_of else None
+        for file in (evidence.stacks or "", evidence.eager_stacks or "")
+    )
     # The rounds timed another step than the one now asked for.
-    run = diagnose_run(evidence if choice == StepChoice() else replace(evidence, rounds_us=[]), steps, stacks)
+    run = diagnose_run(evidence if choice == StepChoice() else replace(evidence, rounds_us=[]), steps, stacks, eager)
     run.warnings += warnings
     if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
         run.notes.append(

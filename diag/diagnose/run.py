@@ -11,7 +11,7 @@ from diag.analysis.predict import Remedy, forecast
 from diag.analysis.stats import median_interval
 from diag.analysis.step_timeline import step_timeline
 from diag.analysis.steps import FAR_LONGER, Steps, bound_of
-from diag.analysis.transfers import counts, transfers
+from diag.analysis.transfers import at_their_own_lines, counts, transfers
 from diag.diagnose.across_runs import mark_as_alone
 from diag.evidence import Evidence
 from diag.gpus import is_simulated
@@ -22,11 +22,15 @@ from diag.trace.names import Role
 from diag.units import duration, plural
 
 
-def diagnose_run(evidence: Evidence, steps: Steps | None, stacks: Steps | None = None) -> Run:
+def diagnose_run(
+    evidence: Evidence, steps: Steps | None, stacks: Steps | None = None, eager: Steps | None = None
+) -> Run:
     run = _as_recorded(evidence)
     if steps:
         _measure(run, evidence, steps, stacks or steps)
     _count(run, evidence, steps, stacks)
+    if eager:
+        run.transfers = at_their_own_lines(run.transfers, transfers(eager, True, evidence.sources))
     diagnosis = apply_rules(RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated))
     run.findings, run.blind_spots = diagnosis.findings, diagnosis.blind_spots
     mark_as_alone(run)

@@ -19,6 +19,7 @@ class Stage(Enum):
     START = "starting"
     LOAD = "loading the target"
     FIRST_CALL = "in the first call"
+    SETTLE = "in its next calls"
     CHECK_OUTPUTS = "checking outputs"
     WARM_UP = "warming up"
     TIMED_ROUND = "being timed"

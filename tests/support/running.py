@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "samples"
 FAULTS = SAMPLES / "faults"
 TRACES = Path(os.environ.get("DIAG_TRACES", ROOT.parent / "shared" / "traces"))
+MORE_TRACES = TRACES.with_name("more-traces")
 DIAG = [sys.executable, "-m", "diag"]
 TINY = """
 import torch
@@ -46,8 +47,9 @@ def marked_line(file):
 
 def real_trace(name):
     found = [*TRACES.glob(f"*/{name}.json.gz"), *TRACES.glob(f"*/{name}.sqlite")]
+    found += [*MORE_TRACES.glob(f"{name}.json.gz"), *MORE_TRACES.glob(name)]
     if not found:
-        pytest.skip(f"the real GPU trace {name} is not under {TRACES}; set DIAG_TRACES")
+        missing(f"the real GPU trace {name} is not under {TRACES} or {MORE_TRACES}; set DIAG_TRACES")
     return found[0]
 
 

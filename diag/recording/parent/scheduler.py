@@ -31,6 +31,7 @@ _IN_TURNS = {
     Stage.TRACE_TURN: "tracing",
     Stage.END_TRACE: "tracing",
 }
+_PREPARATION = (Stage.LOAD, Stage.FIRST_CALL, Stage.SETTLE, Stage.CHECK_OUTPUTS)
 _CANNOT_SHARE: dict[Failure | None, str] = {
     "out-of-memory": "The backends may not fit in memory together",
     "device-busy": "The GPU serves only one process, and each backend has its own",
@@ -120,7 +121,8 @@ class Scheduler:
         for worker in group:
             self._stages(worker, (Stage.START,), group)
         for worker in group:
-            self._stages(worker, (Stage.LOAD, Stage.FIRST_CALL, Stage.CHECK_OUTPUTS, Stage.WARM_UP), group)
+            checks = () if self.options.simulate else (Stage.CHECK_OUTPUTS,)
+            self._stages(worker, (Stage.LOAD, Stage.FIRST_CALL, Stage.SETTLE, *checks, Stage.WARM_UP), group)
             if worker is not group[-1] and psutil.virtual_memory().available < _MEMORY_MARGIN * worker.memory_bytes():
                 raise _DoNotFit(_CANNOT_SHARE["out-of-memory"])
         self._take_turns(group)
@@ -146,7 +148,7 @@ class Scheduler:
             left = self.deadline - time.monotonic()
             self.progress(_IN_TURNS.get(stage) or f"{worker.job.name}: {stage.value}", done)
             # Once prepared, a worker is seen through: stopping then would waste all that it cost.
-            limited = stage in (Stage.LOAD, Stage.FIRST_CALL, Stage.CHECK_OUTPUTS) and left < self.options.timeout
+            limited = stage in _PREPARATION and left < self.options.timeout
             timeout_s = max(self.options.timeout, _START_S) if stage == Stage.START else self.options.timeout
             if worker.ask(stage, max(left, 0) if limited else timeout_s):
                 continue

@@ -37,6 +37,8 @@ def following(on_event: OnEvent, called: set[CodeType]) -> Iterator[None]:
             running.append((frame, frame.f_trace))
             frame.f_trace = in_frame
         frame = frame.f_back
+    for frame, _ in reversed(running):  # a script's step can begin in the middle of a line
+        on_event(frame, "line")
     previous = sys.gettrace()
     sys.settrace(on_call)
     try:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
 
+import torch
+
 from diag.evidence import Probe
 from diag.recording.probes.autocast import watch_autocast
 from diag.recording.probes.dynamo import DynamoProbe
@@ -37,6 +39,11 @@ class Probes:
             if with_lines:
                 with self.recorder.probing(Probe.SOURCE_LINES):
                     stack.enter_context(line_ranges(self.recorder.evidence.sources, self._ran_eagerly))
+            yield
+
+    @contextmanager
+    def lines_without_compiler(self) -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"), line_ranges(self.recorder.evidence.sources, set()):
             yield
 
     def report(self) -> None:

@@ -1,6 +1,7 @@
 """One backend under measurement, stage by stage, inside its worker."""
 
 import math
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from diag.recording.instruments import accelerator
 from diag.recording.instruments import profiler as profiling
 from diag.recording.instruments.tensors import describe_shapes
 from diag.recording.options import Job
-from diag.recording.probes.dynamo import compile_cache_state
+from diag.recording.probes.dynamo import compile_cache_state, graphs_compiled
 from diag.recording.probes.graph_forecast import GraphForecast
 from diag.recording.probes.graph_manager import compile_with_graphs
 from diag.recording.probes.lines import find_mover
@@ -67,6 +68,7 @@ class BackendRun:
         {
             Stage.LOAD: self.load,
             Stage.FIRST_CALL: self.first_call,
+            Stage.SETTLE: self.settle,
             Stage.CHECK_OUTPUTS: self.check_outputs,
             Stage.WARM_UP: self.warm_up,
             Stage.TIMED_ROUND: self.timed_round,
@@ -132,12 +134,11 @@ class BackendRun:
         if (job.check or overrides is not None) and len(self.probes.wrappers.wrappers) == before:
             compile_forward(self.context, "compile", **overrides or {})
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
             self.loop.run((SETTLING_CYCLES - 1) * self.loop.cycle)
 
     def check_outputs(self) -> None:
-        self._settle()
         if self.state is None:
             return
         with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
@@ -175,7 +176,7 @@ class BackendRun:
     def begin_trace(self) -> None:
         evidence = self.evidence
         self._note_peak_memory()
-        self._observe_graphs()
+        self.observe_graphs()
         if not is_simulated(evidence.device):  # rates and latencies need kernel times
             with self.workload.grad_mode():
                 evidence.metrics, evidence.work_per_step = self.workload.measure(), self.workload.work_per_step
@@ -215,7 +216,7 @@ class BackendRun:
     def _steps_to_trace(self) -> int:
         return self.loop.whole_cycles(min(max(TRACE_S / self.step_s, MIN_TRACED_STEPS), MAX_TRACED_STEPS))
 
-    def _observe_graphs(self) -> None:
+    def observe_graphs(self) -> None:
         if self.evidence.on_gpu or self.probes.graphs.reached_manager:
             self.evidence.observed_steps = self.loop.whole_cycles(OBSERVED_STEPS)
             with self._phase(Phase.OBSERVED), self.probes.graphs.watching():
@@ -225,6 +226,19 @@ class BackendRun:
         with self._recording(store.STACKS, with_stack=True), Range(names.PHASE_PREFIX + "stacks"):
             self.loop.run_marked(self.loop.cycle)
         self.evidence.stacks = store.STACKS
+        if self.evidence.on_gpu and graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
+            self._uncompiled_stacks()
+
+    def _uncompiled_stacks(self) -> None:
+        """A compiled graph has no lines inside it. Its syncs and copies get theirs from an eager pass."""
+        try:
+            with profiling.new_profiler(self.device) as profiler, self.probes.lines_without_compiler():
+                self.loop.run_marked(self.loop.cycle)
+        except Exception:  # some code runs only when compiled, or has no room otherwise
+            traceback.print_exc()
+            return
+        profiling.save_trace(profiler, Path(self.job.folder, store.EAGER_STACKS))
+        self.evidence.eager_stacks = store.EAGER_STACKS
 
     @contextmanager
     def _recording(self, file: str, with_stack: bool) -> Iterator[None]:
@@ -245,7 +259,7 @@ class BackendRun:
     def marked_steps(self) -> None:
         """For nsys, which records only inside the capture range. torch.profiler stays off."""
         self._note_peak_memory()
-        self._observe_graphs()
+        self.observe_graphs()
         self.recorder.phase = Phase.TRACED
         with nvtx_range(names.CAPTURE), self._labelled(with_lines=False):
             self.loop.run_marked(1, names.PHASE_PREFIX + "discarded")
@@ -260,9 +274,9 @@ class BackendRun:
                     self.forecast.begin_step()
                     loop.run(1)
         else:
-            self._settle()
+            self.settle()
             accelerator.reset_peak_memory(*loop.devices)
-            self._observe_graphs()
+            self.observe_graphs()
             self._note_peak_memory()
         self.stacks()
         self._run_out_recompiles()

@@ -115,7 +115,7 @@ def _kernel_changes(comparison: Comparison) -> Table:
 
 
 def blind_spots(results: Results) -> Iterator[Block]:
-    runs = [run for run in results.runs if run.status == "ok" and run.side != "baseline"]
+    runs = [run for run in results.runs if (run.status == "ok" or run.counts) and run.side != "baseline"]
     for reason in dict.fromkeys(spot.reason for run in runs for spot in run.blind_spots):
         spots = {run.name: spot.codes for run in runs for spot in run.blind_spots if spot.reason == reason}
         codes = list(dict.fromkeys(code for own in spots.values() for code in own))

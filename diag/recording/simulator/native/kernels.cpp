@@ -68,7 +68,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const v
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = attribute(cudaDevAttrMaxThreadsPerBlock);
-  attributes->ptxVersion = attributes->binaryVersion = 10 * model().major + model().minor;
+  // CUB refuses a version that it was not compiled for, and torch runs its 8.6 kernels on 8.9.
+  attributes->ptxVersion = attributes->binaryVersion = 10 * model().major + std::min(model().minor, 6);
   attributes->numRegs = 32;
   return cudaSuccess;
 }

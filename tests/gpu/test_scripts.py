@@ -1,0 +1,55 @@
+"""`diag run` on scripts that use CUDA themselves."""
+
+import pytest
+
+import diag
+from tests.support.running import cli, write
+
+pytestmark = pytest.mark.gpu
+OWN_GRAPH = """
+    import torch
+    model, x = torch.nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda")
+    {setup}
+    def work():
+        {work}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            work()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        work()
+    for _ in range(200):
+        graph.replay()
+    print("done")
+"""
+
+
+def test_a_script_is_split_into_phases_and_told_that_cupti_stays(out):
+    code = """
+        import torch
+        model = torch.nn.Linear(512, 512).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for x in torch.utils.data.DataLoader(torch.randn(4096, 512), 64):
+            model(x.cuda()).sum().backward()
+            optimizer.step()
+    """
+    assert "CUPTI" in cli("run", "--out", out, write("train.py", code)).stderr
+    (run,) = diag.load(out).runs
+    assert min(run.step.kernel_us, *(run.step.phases_us[name] for name in ("forward", "backward", "optimizer"))) > 0
+    assert [(t.kind, t.line, t.bytes) for t in run.transfers] == [("to device", 6, 64 * 512 * 4)]
+
+
+@pytest.mark.parametrize(
+    ("setup", "work"),
+    [
+        ("optimizer = torch.optim.SGD(model.parameters())", "model(x).sum().backward(); optimizer.step()"),
+        ("torch.set_grad_enabled(False)", "model(x)"),
+        ("", "x.mul_(2).sin_()"),
+    ],
+    ids=["optimizer", "module", "functions"],
+)
+def test_the_replays_of_a_scripts_own_graph_are_its_steps(setup, work, out):
+    assert cli("run", "--out", out, write("own.py", OWN_GRAPH.format(setup=setup, work=work))).stdout.startswith("done")
+    (run,) = diag.load(out).runs
+    assert (run.error, run.cuda_graphs.launches, run.cuda_graphs.kernel_share) == (None, 1, 1)
+    assert "replay" in run.environment["step"]
