@@ -9,13 +9,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks import fixes, reading, replay, scripts, simulator, timing
+from benchmarks import fixes, reading, replay, residual, scripts, simulator, timing
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
     "reading": reading.figures,
     "timing": timing.figures,
     "verdicts": timing.verdicts,
+    "residual": residual.figures,
     "scripts": scripts.figures,
     "simulator": simulator.figures,
     "replay": replay.figures,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import diag
 from benchmarks.measuring import BARE_LOOP, DIAG, MODELS, SAMPLES, Figure, Workshop, within
+from diag.results import NOISE
 
 _PLANTED = MODELS / "planted.py"
 _RUNS = 20
@@ -67,9 +68,11 @@ def verdicts(shop: Workshop) -> Iterator[Figure]:
         backends = ["eager", "eager", f"{_PLANTED}:a_tenth_slower"]
         same, slower = diag.profile(_PLANTED, backends=backends, out=shop.new_out(), device="cpu").comparisons
         control[same.verdict] += 1
+        control["no cause"] += all(cause.name == NOISE for cause in same.causes)
         slowed[slower.verdict] += 1
     for what, right in (
         ('Eager against eager is "same"', control["same"]),
+        ("Eager against eager has no named cause", control["no cause"]),
         ('A planted 10% is "slower"', slowed["slower"]),
     ):
         yield Figure(what, f"{right} of {_RUNS} runs", f"at least {_RUNS - 1}", right >= _RUNS - 1)

@@ -91,6 +91,13 @@ class GraphCalls(Struct, kw_only=True):
     reasons: list[str] = []
 
 
+class Turn(Struct, kw_only=True):
+    """One turn of tracing: its traced steps, and the time of untraced ones that ran beside them."""
+
+    steps: int
+    untraced_us: float
+
+
 class Evidence(Struct, kw_only=True):
     """One backend's, or one rank's."""
 
@@ -111,13 +118,20 @@ class Evidence(Struct, kw_only=True):
     steady: bool = True
     rounds_us: list[float] = []
     steps_per_round: int = 0
+    # Where a script's steps say what kind they are: that of each round, traced step and step with stacks.
+    round_kinds: list[str] = []
+    traced_kinds: list[str] = []
+    stack_kinds: list[str] = []
+    kind_counts: dict[str, int] = {}  # among the timed steps
     timed_steps: int = 0
     observed_steps: int = 0
     sync: str = "round"
     trace: str | None = None
+    generates: bool = False  # a step is a whole call of generate()
     whole_steps: int | None = None  # set where the script ended in the middle of a traced step
     stacks: str | None = None
     eager_stacks: str | None = None  # the same steps with the compiler off
+    turns: list[Turn] = []
     event_cost_ns: float = 0.0
     launch_cost_ns: float = 0.0
     signals: list[Signal] = []

@@ -59,6 +59,10 @@ def _judge_slowdown(comparison: Comparison, limit: float) -> Iterator[Judgement]
     at_least_us = comparison.ci_us[0] if comparison.ci_us else comparison.delta_us
     if comparison.simulated:
         yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so gate {name} with --max-increase"
+    elif comparison.unlike:
+        yield Outcome.NOT_JUDGED, comparison.unlike
+    elif not comparison.conclusive and comparison.ci_us and comparison.ci_us[1] > limit_us:
+        yield Outcome.NOT_JUDGED, f"{name} could be up to {comparison.ci_us[1] / comparison.baseline_us:.0%} slower"
     elif at_least_us > limit_us:
         basis = "" if comparison.ci_us else " (a point estimate)"
         yield Outcome.TRIPPED, f"{name} is {slowdown:.1%} slower{basis}, over the limit of {limit * 100:g}%"

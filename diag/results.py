@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 SCHEMA_VERSION = 1
 PARTS = ("kernel", "communication", "memory", "launch", "host", "unknown")
@@ -14,6 +15,7 @@ Status = Literal["ok", "failed", "unavailable"]
 Basis = Literal["observed", "predicted"]
 Verdict = Literal["faster", "slower", "same"]
 Setting = str | int | float | bool | None
+NOISE = "noise"  # the cause that stands for all those too small to tell apart
 SAME_WITHIN = 0.03  # identical processes differ by about this much, from memory layout alone
 
 
@@ -44,6 +46,7 @@ class Traced(Parts, kw_only=True):
     steps: int = 0
     steps_from: str = ""
     is_steps: bool = True  # False where the one window is the whole trace
+    is_start_up: bool = False  # the one window is mostly compiling and loading
     typical_us: list[float] = []  # wall time of each step behind Run.step
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 
@@ -75,8 +78,11 @@ class Step(Parts, kw_only=True):
     host_thread: HostThread = field(default_factory=HostThread)
     launches: float = 0.0
     kernels: float = 0.0
-    profiler_cost_us: float = 0.0  # taken out of host and launch
-    profiler_in_kernels_us: float = 0.0  # CPU runs only: left in kernel time, so it shows in the residual
+    between_ranges_us: float = 0.0  # where a named range marks the step: the time since the step before
+    profiler_cost_us: float = 0.0  # taken out of the trace
+    profiler_in_kernels_us: float = 0.0  # only in saved results: a CPU's kernel time once kept this much of it
+    drift_us: float = 0.0  # added to the trace, for the machine's change of pace between timing and tracing
+    share_margins: dict[str, float] = {}  # for each part and class of host work: the 95% margin of its share
     approximate: bool = False
     phases_us: dict[str, float] = {}
 
@@ -96,6 +102,7 @@ class Finding(Struct, kw_only=True):
     cost_us: float | None = None
     message: str = ""
     fix: str = ""
+    step_kind: str | None = None  # where steps differ, and only this kind has it
     cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
 
 
@@ -211,6 +218,22 @@ class StepTimeline(Struct, kw_only=True):
 Picture = StepTimeline  # its name in the first release
 
 
+class StepKind(Struct, kw_only=True):
+    """Steps that do the same work, where a run has several kinds."""
+
+    name: str
+    count: int
+    wall_us: float  # of one
+    share: float  # of all the steps' time
+    timing: Timing | None = None
+    traced: Traced | None = None
+    step: Step | None = None
+    bound: str | None = None
+    findings: list[Finding] = []
+    magnitudes: dict[str, float] = {}
+    kernels: list[Row] = []
+
+
 class Run(Struct, kw_only=True):
     name: str
     status: Status = "ok"
@@ -223,13 +246,18 @@ class Run(Struct, kw_only=True):
     fixes: list[str] = []  # applied by --try-fixes
     options: dict[str, Setting] = {}
     rank: int | None = None
+    world_size: int | None = None
+    is_compiled: bool = False
     side: Literal["baseline", "candidate"] | None = None  # in `diag compare`
     trace: str | None = None  # relative to the run folder where it lies inside it
     timing: Timing | None = None
     traced: Traced | None = None
     step: Step | None = None
     bound: str | None = None
+    step_kinds: list[StepKind] = []
+    step_kind: str | None = None  # which of those the figures here describe; None for all of them together
     findings: list[Finding] = []
+    magnitudes: dict[str, float] = {}  # how much there is of each fault that has a threshold, over it or not
     blind_spots: list[BlindSpot] = []
     predictions: list[Prediction] = []
     floor_us: float | None = None
@@ -266,6 +294,13 @@ class Run(Struct, kw_only=True):
         """The measurements behind time_us()."""
         return self.timing.rounds_us if self.timing else self.traced.typical_us if self.traced else []
 
+    def of_kind(self, kind: StepKind) -> "Run":
+        """One kind of step, as a run of its own."""
+        own = {name: getattr(kind, name) for name in ("timing", "traced", "step", "bound", "magnitudes", "kernels")}
+        if kind.name != self.step_kind:
+            own |= {"operators": [], "modules": [], "transfers": []}
+        return replace(self, name=f"{self.name} {kind.name}", step_kind=kind.name, findings=list(kind.findings), **own)
+
     def has(self, code: str) -> bool:
         return any(finding.code == code for finding in self.findings)
 
@@ -273,6 +308,7 @@ class Run(Struct, kw_only=True):
 class Cause(Struct, kw_only=True):
     name: str
     delta_us: float
+    margin_us: float | None = None  # 95%
     detail: str = ""
 
 
@@ -293,6 +329,7 @@ class Comparison(Struct, kw_only=True):
     speedup: float | None  # None where a side is simulated
     verdict: Verdict
     conclusive: bool = True  # False where the data cannot tell
+    unlike: str | None = None  # why the two windows cannot be compared, and what to pass
     simulated: bool = False  # the times are the host's alone
     delta_us: float
     baseline_us: float

@@ -63,7 +63,7 @@ def test_other_hardware_versions_and_shapes_are_warned_of():
     a = timed("a", [10] * 6, device="A100", environment={"torch": "2.9", "inputs": "[1]"})
     b = timed("b", [10] * 6, device="H100", environment={"torch": "2.13", "inputs": "[8]"})
     warnings = diag.compare(a, f"{b}/results.json").comparisons[0].warnings
-    assert [warning.split(":")[0].split()[-1] for warning in warnings] == ["device", "torch", "inputs"]
+    assert [warning.split(":")[0].split()[-1] for warning in warnings] == ["device", "inputs", "torch"]
 
 
 def test_the_slowdown_gate_trips_on_a_sure_slowdown_and_not_on_noise():
@@ -72,7 +72,9 @@ def test_the_slowdown_gate_trips_on_a_sure_slowdown_and_not_on_noise():
         "over the limit of 10%"
         in cli("compare", "base", timed("slow", [120, 121, 119] * 4), "--max-slowdown", "10%", status=1).stderr
     )
-    assert "gate passed" in cli("compare", "base", timed("noisy", [80, 120, 170] * 4), "--max-slowdown", "10%").stderr
+    noisy = cli("compare", "base", timed("noisy", [80, 120, 170] * 4), "--max-slowdown", "10%", status=3)
+    assert ("Cannot tell" in noisy.stdout, "could not be judged" in noisy.stderr) == (True, True)
+    cli("compare", "base", timed("same", [99, 101, 103] * 4), "--max-slowdown", "10%", status=0)
     assert "percentage" in cli("compare", "base", "slow", "--max-slowdown", "0.1", status=2).stderr
 
 
@@ -114,14 +116,14 @@ def test_the_medians_interval_holds_the_truth_95_times_in_100():
     [(2, (1, 3), "same"), (10, (-1, 20), "same"), (10, (5, 15), "slower"), (-10, (-15, -5), "faster")],
 )
 def test_verdicts(delta, interval, verdict):
-    assert stats.verdict(100, delta, interval) == verdict
+    assert stats.Difference(100, delta, interval).verdict() == verdict
 
 
 def test_pairing_rounds_cancels_drift():
     baseline = [100 + 5 * turn for turn in range(20)]
-    candidate = [time + 10 for time in baseline]
-    assert stats.difference_interval(baseline, candidate, 10, paired=True) == (10, 10)
-    assert stats.difference_interval(baseline, candidate, 10, paired=False)[0] < 0
+    candidate = [time * 1.1 for time in baseline]
+    assert stats.paired_difference(baseline, candidate).interval == pytest.approx((14.75, 14.75))
+    assert stats.difference_of_medians(baseline, candidate).interval[0] < 0
 
 
 def test_medians_that_fall_on_two_paces_of_a_machine_are_no_verdict():

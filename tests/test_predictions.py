@@ -89,7 +89,7 @@ def live(trace, folder, median_us):
 def test_the_profilers_cost_comes_out_of_host_and_launch_and_the_rest_is_the_residual(tmp_path):
     step = live(host_bound(), tmp_path, median_us=480)
     assert step.kernel_us == 20
-    assert step.profiler_cost_us == pytest.approx(11 * 2 + 10 * 1, abs=1)
+    assert step.profiler_cost_us == pytest.approx(500 - 480, abs=1)
     assert sum(step.parts().values()) + step.residual_us == pytest.approx(480)
     assert not step.approximate
     assert live(host_bound(), tmp_path, median_us=300).approximate

@@ -177,3 +177,54 @@ def test_under_torchrun_the_slowed_rank_is_the_straggler(form):
     assert "python time" in only(slow, "straggler-rank").message
     assert fast.step.communication_us > slow.step.communication_us
     assert len(list(Path("run").glob("runs/rank-*/trace.json.gz"))) == 2
+
+
+GENERATING = """
+import torch
+model = torch.nn.Sequential(torch.nn.Embedding(50, 64), torch.nn.Linear(64, 50)).eval()
+with torch.no_grad():
+    for request in range(20):
+        tokens = torch.randint(50, (1, 4000))
+        for _ in range(4):
+            tokens = model(tokens)[:, -1:].argmax(-1)
+"""
+TWO_OPTIMIZERS = """
+import torch
+maker, judge = torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)
+first, second = torch.optim.SGD(judge.parameters(), 0.01), torch.optim.Adam(maker.parameters())
+for step in range(40):
+    fake = maker(torch.randn(4, 8))
+    judge(fake.detach()).sum().backward()
+    first.step()
+    judge(fake).sum().backward()
+    second.step()
+"""
+EVALUATING = (
+    SETUP
+    + """
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for epoch in range(12):
+    for _ in range(3):
+        model.train()(torch.randn(4, 16)).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        for _ in range(2):
+            model.eval()(torch.randn(4, 16))
+"""
+)
+
+
+@pytest.mark.parametrize(
+    ("code", "kinds"),
+    [
+        (GENERATING, {"prefill", "decode"}),
+        (TWO_OPTIMIZERS, {"train", "train (optimizer 2)"}),
+        (EVALUATING, {"train", "eval"}),
+    ],
+    ids=["generating", "two optimizers", "evaluating"],
+)
+def test_each_kind_of_step_is_timed_and_traced(code, kinds):
+    (run,) = cli_json("run", write("loop.py", code))["runs"]
+    assert {kind["name"] for kind in run["step_kinds"]} == kinds
+    assert all(kind["timing"] and kind["step"] for kind in run["step_kinds"])
+    assert sum(kind["share"] for kind in run["step_kinds"]) == pytest.approx(1)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import combinations, pairwise
 
-from diag.analysis.stats import difference_interval, verdict
+from diag.analysis.stats import difference_of_medians
 from diag.results import Cell, Crossing, Curve, Run
 
 Measured = tuple[Cell, Run]
@@ -34,9 +34,8 @@ def curves_and_crossings(cells: list[Measured]) -> tuple[list[Curve], list[Cross
 
 def _winner(name_a: str, a: Run, name_b: str, b: Run) -> str | None:
     assert a.timing and b.timing
-    delta = b.timing.median_us - a.timing.median_us
-    interval = difference_interval(a.timing.rounds_us, b.timing.rounds_us, delta, paired=False)
-    return {"faster": name_b, "slower": name_a, "same": None}[verdict(a.timing.median_us, delta, interval)]
+    verdict = difference_of_medians(a.timing.rounds_us, b.timing.rounds_us).verdict()
+    return {"faster": name_b, "slower": name_a, "same": None}[verdict]
 
 
 def _curve(seq_len: int | None, dtype: str | None, backend: str, runs: dict[int, Run]) -> Curve:

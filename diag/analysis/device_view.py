@@ -54,8 +54,17 @@ class DeviceView:
         launching[self.threads] = True
         ours = launching[self.host.thread]
         if self.timeline.source == "kineto":  # it files overhead under no thread
-            ours |= self.host.kind == Kind.OVERHEAD
+            ours[self._overhead_felt(ours)] = True
         return ours
+
+    def _overhead_felt(self, ours: Mask) -> Ints:
+        """In a merged trace, overhead during which this process went on working was another's."""
+        overhead = np.flatnonzero(self.host.kind == Kind.OVERHEAD)
+        if self.device.process is None or len({device.process for device in self.timeline.devices}) < 2:
+            return overhead
+        starts = self.host.start[ours & (self.host.kind != Kind.OVERHEAD)]
+        begun = np.searchsorted(starts, self.host.end[overhead]) - np.searchsorted(starts, self.host.start[overhead])
+        return overhead[begun <= 1]
 
     @cached_property
     def unseen_device(self) -> str | None:

@@ -8,9 +8,10 @@ from diag.analysis.cuda_graphs import is_graphed
 from diag.analysis.dependencies import build_program
 from diag.analysis.intervals import Intervals
 from diag.analysis.replay import STALL_NS, Program
+from diag.analysis.start_up import START_UP_SHARE, is_mostly_start_up
 from diag.analysis.steps import Steps, busy_us
 from diag.results import SAME_WITHIN, Prediction, Step
-from diag.trace.names import Kind, Role
+from diag.trace.names import Role
 from diag.trace.timeline import Ints
 
 MAX_UNKNOWN_SHARE = 0.2
@@ -56,7 +57,7 @@ class Forecast:
     note: str | None = None
 
 
-def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], event_cost_ns: float = 0) -> Forecast:
+def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) -> Forecast:
     view = steps.view
     program = build_program(steps) if view.is_asynchronous else None
     replayed_us = program.step_us() if program else None
@@ -64,9 +65,7 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], ev
         return Forecast(replayed_us=replayed_us, note=f"No prediction: {reason}.")
     scale = now_us / step.wall_us
     floor_us = min(busy_us(step) if view.is_asynchronous else (step.wall_us - step.host_us) * scale, now_us)
-    busy_host_us = sum(step.host_thread.classes().values()) - step.host_thread.waiting_us
-    host_scale = busy_host_us / (busy_host_us + step.profiler_cost_us) if busy_host_us else 1.0
-    unchanged_us = program.step_us(host_scale) if program else step.wall_us
+    unchanged_us = replayed_us or step.wall_us
     noise_us = abs(step.residual_us) / 2 + SAME_WITHIN * now_us
 
     predictions = []
@@ -74,9 +73,9 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], ev
         if program:
             changed = program.without(remedy.host_work)
             changed = changed if remedy.syncs is None else changed.without_syncs(remedy.syncs)
-            gain_us = unchanged_us - changed.step_us(host_scale)
+            gain_us = unchanged_us - changed.step_us()
         else:
-            gain_us = steps.host_us(remedy.host_work) - profiler_cost_us(steps, remedy.host_work, event_cost_ns)
+            gain_us = steps.host_us(remedy.host_work)
         then_us = min(max(now_us - gain_us * now_us / unchanged_us, floor_us), now_us)
         spread_us = GAIN_UNCERTAINTY * min(now_us - then_us, then_us) + noise_us * then_us / now_us
         stays_us = steps.host_us(remedy.host_work) * (1 + SAME_WITHIN) if remedy.may_stay else 0
@@ -88,18 +87,14 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy], ev
     return Forecast(sorted(predictions, key=lambda prediction: -prediction.gain_us), floor_us, replayed_us)
 
 
-def profiler_cost_us(steps: Steps, host_work: Intervals, event_cost_ns: float) -> float:
-    host = steps.view.host
-    if not event_cost_ns:
-        return 0.0
-    events = steps.during(np.flatnonzero(host.kind <= Kind.ANNOTATION))
-    return steps.per_step(host_work.holds(host.start[events] - 1).sum() * event_cost_ns / 1e3)
-
-
 def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:
     ops = steps.view.ops
     if step.wall_us <= 0:
         return "the step takes no time"
+    if is_mostly_start_up(steps):
+        return "the window is mostly start-up, which a step does not repeat"
+    if step.host.compile_us > START_UP_SHARE * step.wall_us:
+        return "the step is mostly compilation"
     if step.unknown_us > MAX_UNKNOWN_SHARE * step.wall_us:
         return f"the trace does not explain {step.unknown_us / step.wall_us:.0%} of the step"
     if not steps.view.is_asynchronous:

@@ -45,9 +45,9 @@ class Program:
         gone = np.isin(self.event, syncs)
         return replace(self, awaits=np.where(gone, 0, self.awaits), own=np.where(gone, 0, self.own))
 
-    def step_us(self, host_scale: float = 1.0) -> float:
+    def step_us(self) -> float:
         """The steady time of a step: the second of two passes, once the first has filled the queues."""
-        calls = np.column_stack([self.work * host_scale, self.launched, self.awaits, self.own, self.wake]).tolist()
+        calls = np.column_stack([self.work, self.launched, self.awaits, self.own, self.wake]).tolist()
         columns = (self.length, self.latency, self.gap, self.after_stream, self.after_other)
         ops = np.column_stack(columns).tolist()
         ends: list[float] = []

@@ -9,6 +9,7 @@ from diag.analysis.intervals import Intervals
 from diag.analysis.stacks import owners, source_line, user_events
 from diag.analysis.steps import Steps
 from diag.analysis.windows import Windows, windows_of
+from diag.analysis.work import backward_nodes, optimizer_steps
 from diag.results import Gap, RangeRow, Row
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Kind, Role
@@ -146,7 +147,7 @@ def phase_times(steps: Steps) -> dict[str, Intervals]:
         return view.named(view.events(*roles), view.timeline.names_where(lambda name: name.startswith(prefix)))
 
     loading = view.time_in(Role.DATALOADER)
-    optimizer = view.covered(starting("Optimizer.", Role.RANGE)) - loading
+    optimizer = view.covered(starting("Optimizer.", Role.RANGE)) - loading - _closures(view)
     forward = view.covered(starting(names.FORWARD, Role.OWN_RANGE))
     nodes = view.covered(starting(names.BACKWARD_PREFIX, Role.DISPATCH))
     # The engine's time between two nodes is backward too, unless something else ran there.
@@ -160,7 +161,17 @@ def phase_times(steps: Steps) -> dict[str, Intervals]:
     return {"data loading": loading, "forward": forward, "backward": backward, "optimizer": optimizer}
 
 
-def phases(steps: Steps, scale: float) -> dict[str, float]:
+def _closures(view: DeviceView) -> Intervals:
+    """optimizer.step(closure) runs forward and backward inside its own range. The update comes after them."""
+    updates, nodes, host = optimizer_steps(view), backward_nodes(view), view.host
+    if not len(nodes):
+        return Intervals.of()
+    last_node = nodes[np.maximum(np.searchsorted(host.start[nodes], host.end[updates]) - 1, 0)]
+    has_closure = (host.start[last_node] > host.start[updates]) & (host.start[last_node] < host.end[updates])
+    return Intervals.of(host.start[updates[has_closure]], host.end[last_node[has_closure]])
+
+
+def phases(steps: Steps) -> dict[str, float]:
     """The step by training phase. While the device is busy, time goes to the phase that launched its work."""
     view, times = steps.view, phase_times(steps)
     if not any(times.values()):
@@ -172,10 +183,7 @@ def phases(steps: Steps, scale: float) -> dict[str, float]:
         claimed |= owned
         found[name] = steps.device_us(owned)
     found["other"] = max(steps.wall_us - sum(found.values()), 0)
-    # Loading is mostly untraced Python, which the profiler does not slow down.
-    rest = steps.wall_us - found["data loading"]
-    shrink = max(steps.wall_us * scale - found["data loading"], 0) / rest if rest > 0 else 1
-    return {name: us if name == "data loading" else us * shrink for name, us in found.items()}
+    return found
 
 
 def longest_gaps(steps: Steps) -> list[Gap]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import innermost
+from diag.analysis.work import backward_nodes
 from diag.trace import names
 from diag.trace.names import Role
 from diag.trace.timeline import Ints
@@ -49,8 +50,7 @@ def owners(view: DeviceView, events: Ints, spans: Ints) -> Ints:
     lost = np.flatnonzero(found < 0)
     if not (view.is_asynchronous and len(lost) and len(spans)):
         return found
-    is_node = view.timeline.names_where(lambda name: name.startswith(names.BACKWARD_PREFIX))
-    nodes = view.named(view.events(Role.DISPATCH), is_node)
+    nodes = backward_nodes(view)
     node = view.enclosing(events[lost], nodes)
     lost, node = lost[node >= 0], node[node >= 0]
     forward, backward = view.timeline.autograd_links

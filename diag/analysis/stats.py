@@ -3,8 +3,12 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from diag.results import SAME_WITHIN, Verdict
+
+ROOM_FOR_A_DIFFERENCE = 0.10
+_T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)  # from one degree of freedom up
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:
@@ -17,36 +21,61 @@ def median_interval(values: Sequence[float]) -> tuple[float, float]:
     return ordered[outside], ordered[n - 1 - outside]
 
 
-def difference_interval(
-    baseline: Sequence[float], candidate: Sequence[float], delta: float, paired: bool
-) -> tuple[float, float] | None:
-    """A 95% interval for candidate minus baseline. Rounds taken in turns are paired, so that drift cancels."""
-    if min(len(baseline), len(candidate)) < 2:
-        return None
-    if paired:
-        low, high = median_interval([b - a for a, b in zip(baseline, candidate, strict=False)])
-        return min(low, delta), max(high, delta)
-    (low_a, high_a), (low_b, high_b) = median_interval(baseline), median_interval(candidate)
+def mean_margin(values: Sequence[float]) -> float:
+    """Half of a 95% interval for the mean, by Student's t. Zero for a single value, which says nothing of noise."""
+    if len(values) < 2:
+        return 0.0
+    t = _T_95[len(values) - 2] if len(values) - 2 < len(_T_95) else 2.1
+    mean = statistics.fmean(values)
+    return t * math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Candidate minus baseline. The estimate and its 95% interval come from one estimator."""
+
+    baseline: float
+    delta: float
+    interval: tuple[float, float] | None
+
+    def verdict(self) -> Verdict:
+        holds_zero = self.interval and self.interval[0] <= 0 <= self.interval[1]
+        if abs(self.delta) < SAME_WITHIN * self.baseline or self.delta == 0 or holds_zero:
+            return "same"
+        return "slower" if self.delta > 0 else "faster"
+
+    def is_conclusive(self) -> bool:
+        """A verdict of "same" must mean the same, and not that the noise could hide anything."""
+        widest = max(map(abs, self.interval or (0,)))
+        return self.verdict() != "same" or widest < ROOM_FOR_A_DIFFERENCE * self.baseline
+
+
+def paired_difference(baseline: Sequence[float], candidate: Sequence[float]) -> Difference:
+    """For rounds taken in turns: the median of their ratios, in which the machine's changes of pace cancel."""
+    scale = statistics.median(baseline)
+    changes = [(b / a - 1) * scale for a, b in zip(baseline, candidate, strict=False)]
+    return Difference(scale, statistics.median(changes), median_interval(changes) if len(changes) > 1 else None)
+
+
+def difference_of_medians(baseline: Sequence[float], candidate: Sequence[float]) -> Difference:
     a, b = statistics.median(baseline), statistics.median(candidate)
-    return delta - math.hypot(b - low_b, high_a - a), delta + math.hypot(high_b - b, a - low_a)
+    if min(len(baseline), len(candidate)) < 2:
+        return Difference(a, b - a, None)
+    (low_a, high_a), (low_b, high_b) = median_interval(baseline), median_interval(candidate)
+    return Difference(a, b - a, (b - a - math.hypot(b - low_b, high_a - a), b - a + math.hypot(high_b - b, a - low_a)))
 
 
-def verdict(baseline: float, delta: float, interval: tuple[float, float] | None) -> Verdict:
-    if abs(delta) < SAME_WITHIN * baseline or delta == 0 or (interval and interval[0] <= 0 <= interval[1]):
-        return "same"
-    return "slower" if delta > 0 else "faster"
-
-
-def rounds_differ(baseline: Sequence[float], candidate: Sequence[float]) -> bool:
-    """Whether paired rounds differ too. Where a machine has two paces, each median can fall on either."""
-    ratio = statistics.median(b / a for a, b in zip(baseline, candidate, strict=False))
-    return abs(ratio - 1) >= SAME_WITHIN
+def difference_of_means(a: float, baseline: Sequence[float], b: float, candidate: Sequence[float]) -> Difference:
+    """For traces, whose typical step is a mean, so that its parts add up."""
+    if min(len(baseline), len(candidate)) < 2:
+        return Difference(a, b - a, None)
+    margin = math.hypot(mean_margin(baseline), mean_margin(candidate))
+    return Difference(a, b - a, (b - a - margin, b - a + margin))
 
 
 def is_settled(baseline: Sequence[float], candidate: Sequence[float]) -> bool:
     """Whether more paired rounds are unlikely to change the verdict."""
-    scale = statistics.median(baseline)
-    delta = statistics.median(candidate) - scale
-    low, high = difference_interval(baseline, candidate, delta, paired=True) or (-math.inf, math.inf)
-    band = SAME_WITHIN * scale
+    difference = paired_difference(baseline, candidate)
+    low, high = difference.interval or (-math.inf, math.inf)
+    band = SAME_WITHIN * difference.baseline
     return low > band or high < -band or (low > -band and high < band)

@@ -8,7 +8,9 @@ import numpy as np
 from diag.analysis.attribution import Attribution, attribute
 from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import Intervals
-from diag.analysis.windows import StepChoice, Windows, find_windows
+from diag.analysis.stats import mean_margin
+from diag.analysis.step_search import find_windows
+from diag.analysis.windows import StepChoice, Windows
 from diag.results import HostSplit, HostThread, Parts, Step, Traced
 from diag.trace.names import OpKind
 from diag.trace.timeline import Ints, Mask, distinct
@@ -17,6 +19,8 @@ WARM_UP_SHARE = 0.05  # of a step; a short buffer flush does not spoil it
 BACKLOG_SHARE = 0.10
 OUTLIER_DEVIATIONS = 6  # median absolute deviations, held to between 5% and 25% of the median step
 OUTLIERS_AT_MOST = 0.2  # any more, and slow steps are part of the workload, like a loader that stalls every fourth
+CUT_SHORT = 0.1  # of a step, where the trace lacks its start or its end
+STRETCHED, STRETCHED_BESIDE_ONE = 0.05, 0.15  # over the longest step between the first and the last
 FAR_LONGER = 3  # times; more than noise or the profiler makes of the same work
 _MAX_SAVED_STEPS = 1000
 _API_CLASSES = ("launch_calls", "waiting")
@@ -51,20 +55,37 @@ class Steps:
         return busy > BACKLOG_SHARE * (windows.end - windows.start)
 
     @cached_property
-    def typical(self) -> Windows:
-        wall = self.windows.end - self.windows.start
-        keep = np.ones(len(wall), dtype=bool)
-        for unusual in (self.is_warm_up, self.drains_backlog):
-            if (keep & ~unusual).any():
-                keep &= ~unusual
+    def is_unusual(self) -> Mask:
+        """Steps that say little about the workload, as far as others remain."""
+        unusual = np.zeros(len(self.windows), dtype=bool)
+        for more in (self.is_warm_up, self.drains_backlog):
+            if not (unusual | more).all():
+                unusual |= more
+        return unusual
+
+    @cached_property
+    def typical_rows(self) -> Ints:
+        wall, keep = self.windows.end - self.windows.start, ~self.is_unusual
+        if (whole := keep & ~self.windows.is_open).any():
+            keep &= ~(self.windows.is_open & (wall < (1 - CUT_SHORT) * np.median(wall[whole])))
+        if self.cycle > 1:
+            return np.flatnonzero(keep)
+        keep &= ~_stretched_at_the_edges(wall, keep)
         median = np.median(wall[keep])
         margin = np.clip(OUTLIER_DEVIATIONS * np.median(np.abs(wall[keep] - median)), 0.05 * median, 0.25 * median)
-        # In two passes, so that jitter in other steps cannot make one huge step, such as an evaluation, look usual.
+        # In two passes, so that jitter in other steps cannot make one huge step, such as a checkpoint, look usual.
         for limit in (FAR_LONGER * median, median + margin):
             slow = keep & (wall > limit)
-            if self.cycle == 1 and keep.sum() > 2 and slow.sum() <= max(1, OUTLIERS_AT_MOST * keep.sum()):
+            if keep.sum() > 2 and slow.sum() <= max(1, OUTLIERS_AT_MOST * keep.sum()):
                 keep &= ~slow
-        return self.windows.take(np.flatnonzero(keep))
+        return np.flatnonzero(keep)
+
+    @cached_property
+    def typical(self) -> Windows:
+        return self.windows.take(self.typical_rows)
+
+    def only(self, rows: Ints) -> "Steps":
+        return Steps(self.view, self.attribution, self.windows.take(rows), self.cycle)
 
     @cached_property
     def op_step(self) -> Ints:
@@ -103,13 +124,22 @@ class Steps:
     def traced(self) -> Traced:
         walls = (self.typical.end - self.typical.start)[:_MAX_SAVED_STEPS] / 1e3
         return Traced(
-            **self.parts_over(self.windows),
+            **self.parts_over(self.windows),  # type: ignore[arg-type]
             steps=len(self.windows),
             steps_from=self.windows.origin,
             is_steps=self.windows.is_steps,
             typical_us=walls.tolist(),
             repeats=self.windows.repeats,
         )
+
+    def _share_margins(self) -> dict[str, float]:
+        """For each part and class of host work, the 95% margin of its mean share of a step."""
+        typical, attribution = self.typical, self.attribution
+        walls = np.maximum(typical.end - typical.start, 1)
+        shares = {name: part.within(typical.start, typical.end) / walls for name, part in attribution.parts.items()}
+        for name, instants in attribution.host_thread.items():
+            shares[name] = instants.within(typical.marker_start, typical.marker_end) / walls
+        return {name: margin for name, values in shares.items() if (margin := mean_margin(values.tolist()))}
 
     def typical_step(self) -> Step:
         """The mean of the typical steps, as recorded."""
@@ -122,12 +152,21 @@ class Steps:
         ours = self.op_step >= 0
         return Step(
             **{name: self.per_step(total) for name, total in self.parts_over(self.typical).items()},  # type: ignore[arg-type]
+            between_ranges_us=float(np.maximum(self.typical.range_start - self.typical.start, 0).mean()) / 1e3,
+            share_margins=self._share_margins(),
             queued_us=self.device_us(self.attribution.queued),
             host=HostSplit(**{f"{name}_us": us for name, us in idle.items()}),
             host_thread=HostThread(**{f"{name}_us": us for name, us in thread.items()}),
             launches=self.per_step(len(distinct(ops.launch[ours & (ops.launch >= 0)]))),
             kernels=self.per_step((ours & (ops.kind != OpKind.MEMORY)).sum()),
         )
+
+
+def _stretched_at_the_edges(wall: Ints, keep: Mask) -> Mask:
+    """The profiler starts in the first step and stops in the last, and the last also waits for the device's queue."""
+    inner, is_edge = wall[1:-1][keep[1:-1]], np.zeros(len(wall), dtype=bool)
+    is_edge[[0, -1]] = len(inner) > 0
+    return is_edge & (wall > inner.max(initial=0) * (1 + (STRETCHED if len(inner) > 1 else STRETCHED_BESIDE_ONE)))
 
 
 def bound_of(step: Step) -> str:

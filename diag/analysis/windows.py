@@ -1,21 +1,13 @@
-"""Finds a trace's steps."""
+"""The stretches of a trace that count as its steps."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from diag.analysis.device_view import DeviceView
 from diag.analysis.intervals import outermost
-from diag.analysis.repetition import find_repetition, split_evenly
-from diag.errors import DiagError, suggest
-from diag.trace import names
-from diag.trace.names import Kind, Role
-from diag.trace.timeline import Ints
-
-# Fewer launches than this make a pattern inside a model, not a step.
-MIN_INFERRED_LAUNCHES = 5
+from diag.trace.timeline import Ints, Mask
 
 
 @dataclass(frozen=True)
@@ -25,25 +17,33 @@ class StepChoice:
     whole: bool = False
     name: str | None = None
     count: int | None = None
+    ranges_alone: bool = False  # a named range's step leaves out the time since the one before
 
 
 @dataclass
 class Windows:
+    # On the device's clock, which can lag the host's by many steps.
     start: Ints
     end: Ints
+    # When the host was in each step.
     marker_start: Ints
     marker_end: Ints
+    range_start: Ints  # later than marker_start where a step takes in the time before its range
+    label: Ints  # the name of each step's range, or -1
+    is_open: Mask  # the trace does not show where this step begins, or where it ends
     origin: str
     is_steps: bool = True
-    repeats: int = 0
+    repeats: int = 0  # set where a window may be a layer, or many steps, and not one
     note: str | None = None
 
     def __len__(self) -> int:
         return len(self.start)
 
     def take(self, rows: Ints) -> "Windows":
-        columns = (self.start[rows], self.end[rows], self.marker_start[rows], self.marker_end[rows])
-        return Windows(*columns, self.origin, self.is_steps, self.repeats, self.note)
+        columns: dict[str, Any] = {
+            name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)
+        }
+        return replace(self, **columns)
 
     def marker_of(self, times: Ints) -> Ints:
         """The step whose host-side marker holds each instant, or -1."""
@@ -51,28 +51,10 @@ class Windows:
         return np.where((step >= 0) & (times <= self.marker_end[step]), step, -1)
 
 
-def find_windows(view: DeviceView, choice: StepChoice) -> Windows:
-    if choice.whole:
-        return _whole(view, None)
-    if choice.name:
-        return windows_of(view, _markers_named(view, choice.name), f"'{choice.name}' ranges")
-    if choice.count:
-        return _from_markers(view, *split_evenly(view, choice.count), f"{choice.count} equal shares of the launches")
-    steps = np.flatnonzero(view.host.having(Role.STEP) & view.in_process)
-    own = view.named(steps, view.timeline.names_where(names.STEP.__eq__))
-    if len(steps):
-        return windows_of(view, own, "diag's ranges") if len(own) else windows_of(view, steps, "ProfilerStep markers")
-    return _inferred(view)
-
-
-def windows_of(view: DeviceView, markers: Ints, origin: str) -> Windows:
-    starts, ends = view.host.start[markers], view.host.end[markers]
-    top = outermost(starts, ends)
-    return _from_markers(view, starts[top], ends[top], origin)
-
-
-def _from_markers(view: DeviceView, starts: Ints, ends: Ints, origin: str) -> Windows:
-    windows = Windows(starts, ends.copy(), starts, ends, origin)
+def windows_between(view: DeviceView, starts: Ints, ends: Ints, origin: str) -> Windows:
+    """A step ends with its marker or with the last operation that it launched, and the next cannot start sooner."""
+    unlabelled, closed = np.full(len(starts), -1), np.zeros(len(starts), dtype=bool)
+    windows = Windows(starts, ends.copy(), starts, ends, starts, unlabelled, closed, origin)
     step = np.where(view.ops.launch >= 0, windows.marker_of(view.launch_start), -1)
     np.maximum.at(windows.end, step[step >= 0], view.ops.end[step >= 0])
     windows.end = np.maximum.accumulate(windows.end)
@@ -80,35 +62,19 @@ def _from_markers(view: DeviceView, starts: Ints, ends: Ints, origin: str) -> Wi
     return windows
 
 
-def _markers_named(view: DeviceView, wanted: str) -> Ints:
-    candidates = np.flatnonzero((view.host.kind <= Kind.ANNOTATION) & view.in_process)
-    numbered = re.compile(rf"^{re.escape(wanted)}[\s#_:=-]*\d+$")
-    for test in (wanted.__eq__, numbered.match):
-        markers = view.named(candidates, view.timeline.names_where(test))
-        if len(markers):
-            return markers
-    ranges = view.host.name[candidates[view.host.having(Role.RANGE, Role.STEP)[candidates]]]
-    known = [view.timeline.names[name] for name, _ in Counter(ranges.tolist()).most_common(12)]
-    hint = suggest(wanted, known) if known else "It has no named ranges."
-    raise DiagError(f"The trace has no range named '{wanted}'. {hint}")
-
-
-def _inferred(view: DeviceView) -> Windows:
-    found = find_repetition(view)
-    advice = "Name a range with --step, or give the number of steps with --steps."
-    if found is None:
-        return _whole(view, f"No step markers and no repetition, so the whole trace is one window. {advice}")
-    repeats = len(found.starts)
-    if not found.anchored and found.length < MIN_INFERRED_LAUNCHES:
-        windows = _whole(view, f"No step markers, and only a pattern too short to be a step repeats. {advice}")
-    else:
-        windows = _from_markers(view, found.starts, found.ends, "repetition")
-        doubt = "" if found.anchored else f" A repeat may be one layer of a step. {advice}"
-        windows.note = f"No step markers: {repeats} steps were inferred from repetition.{doubt}"
-    windows.repeats = 0 if found.anchored else repeats
+def windows_of(view: DeviceView, ranges: Ints, origin: str, with_time_between: bool = False) -> Windows:
+    """A range around a step often leaves the data loader outside. `with_time_between` gives that to the next step."""
+    ranges = ranges[outermost(view.host.start[ranges], view.host.end[ranges])]
+    starts, ends = view.host.start[ranges], view.host.end[ranges]
+    since = np.append(starts[0], np.minimum(ends[:-1], starts[1:])) if with_time_between else starts
+    windows = windows_between(view, since, ends, origin)
+    windows.range_start, windows.label = starts, view.host.name[ranges]
+    windows.is_open[0] = with_time_between
     return windows
 
 
-def _whole(view: DeviceView, note: str | None) -> Windows:
+def whole_trace(view: DeviceView, note: str | None = None) -> Windows:
     start, end = (np.array([edge], dtype=np.int64) for edge in view.extent)
-    return Windows(start, end, start, end, "the whole trace", is_steps=False, note=note)
+    return Windows(
+        start, end, start, end, start, np.array([-1]), np.array([False]), "the whole trace", False, note=note
+    )

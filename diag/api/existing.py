@@ -6,7 +6,8 @@ from os import PathLike as AnyPath
 from pathlib import Path
 
 from diag import store
-from diag.analysis.compare import count_changes, differences, matching_step_count
+from diag.analysis.compare import count_changes
+from diag.analysis.likeness import differences, matching_step_count
 from diag.analysis.windows import StepChoice
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.folder import diagnose_folder
@@ -36,13 +37,15 @@ def _path(given: object) -> Path:
 
 def step_choices(step: str | Sequence[str] | None, steps: int | None, window: str) -> tuple[StepChoice, ...]:
     names = [step] if isinstance(step, str) else list(step or ())
-    if window not in ("steps", "all"):
-        raise DiagError(f"The window is 'steps' or 'all', not '{window}'.")
+    if window not in ("steps", "range", "all"):
+        raise DiagError(f"The window is 'steps', 'range' or 'all', not '{window}'.")
     if steps is not None and not (isinstance(steps, int) and steps >= 1):
         raise DiagError(f"--steps must be at least 1, and a whole number, not {steps!r}.")
     if bool(names) + bool(steps) + (window == "all") > 1:
         raise DiagError("Give only one of --step, --steps and --window all.")
-    return tuple(StepChoice(name=name) for name in names) or (StepChoice(whole=window == "all", count=steps),)
+    alone = window == "range" or len(names) > 1
+    named = tuple(StepChoice(name=name, ranges_alone=alone) for name in names)
+    return named or (StepChoice(whole=window == "all", count=steps, ranges_alone=alone),)
 
 
 def analyze(
@@ -179,11 +182,14 @@ def _aligned(pair: tuple[Run, Run], options: ReadOptions) -> tuple[tuple[Run, Ru
     for side, (run, other) in enumerate((pair, pair[::-1])):
         count = matching_step_count(run, other)
         if count and run.traced and run.trace and Path(run.trace).is_file():
-            again = diagnose_file(Path(run.trace), ReadOptions((StepChoice(count=count),), options.nsys))
+            try:
+                again = diagnose_file(Path(run.trace), ReadOptions((StepChoice(count=count),), options.nsys))
+            except DiagError:  # its launches do not divide so
+                continue
             recut = next((rank.run for rank in again if rank.run.name == run.name or len(again) == 1), run)
             warning = (
-                f"{run.name} has no step markers. Its {run.traced.repeats} repeats were taken as "
-                f"{plural(count, 'step')}, which fits the other side's kernel time best. If that is wrong, use --steps."
+                f"{run.name} has no step markers. It was cut into {plural(count, 'step')}, since each then calls the "
+                f"same kernels as often as a step of {other.name}. If that is wrong, use --steps."
             )
             return ((other, recut) if side else (recut, other)), [warning]
     return pair, []

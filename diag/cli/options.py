@@ -98,7 +98,12 @@ timing_options = _all(
 )
 window_options = _all(
     click.option("--steps", type=POSITIVE, metavar="N", help="Divide a trace that has no markers into N steps."),
-    click.option("--window", type=click.Choice(["steps", "all"]), default="steps", help="all: the whole trace as one."),
+    click.option(
+        "--window",
+        type=click.Choice(["steps", "range", "all"]),
+        default="steps",
+        help="range: without the time between ranges. all: the whole trace as one.",
+    ),
     click.option("--nsys", metavar="PATH", help="The nsys program."),
 )
 ranges_option = click.option(

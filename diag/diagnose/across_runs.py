@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from diag import __version__, store
 from diag.analysis.compare import compare_runs
 from diag.invocation import command_line
-from diag.results import Results, Run
+from diag.results import Comparison, Results, Run
 from diag.rules.apply import add_blind_spot, ordered
 from diag.rules.kernels import slower_kernel
+from diag.rules.ranks import missing_ranks
 from diag.rules.rule import Blind
 from diag.rules.run_data import NO_KERNEL_TIMES
 from diag.rules.timeline import straggler_rank
@@ -40,9 +41,19 @@ def add_comparison(
     same_command: bool = True,
     warnings: Sequence[str] = (),
 ) -> None:
-    comparison = compare_runs(baseline, candidate, paired, same_command)
-    if comparison is None:
-        return
+    """Where both have steps of several kinds, each kind is set against its like."""
+    theirs = {kind.name: kind for kind in candidate.step_kinds if candidate.step_kind}
+    shared = [(kind, theirs[kind.name]) for kind in baseline.step_kinds if baseline.step_kind and kind.name in theirs]
+    shared.sort(key=lambda pair: pair[0].name != baseline.step_kind)
+    pairs = [(baseline.of_kind(a), candidate.of_kind(b)) for a, b in shared] or [(baseline, candidate)]
+    for pair in pairs:
+        if comparison := compare_runs(*pair, paired, same_command):
+            comparison.warnings += warnings
+            results.comparisons.append(comparison)
+            _judge_kernels(comparison, baseline, candidate, same_command)
+
+
+def _judge_kernels(comparison: Comparison, baseline: Run, candidate: Run, same_command: bool) -> None:
     same_work = baseline.backend is not None and (baseline.backend, baseline.fixes) == (
         candidate.backend,
         candidate.fixes,
@@ -53,12 +64,12 @@ def add_comparison(
     slower = [] if is_control else list(slower_kernel.slower_kernels(comparison))
     candidate.findings = ordered([*candidate.findings, *slower])
     comparison.new_findings = ordered([*comparison.new_findings, *slower])
-    comparison.warnings += warnings
-    results.comparisons.append(comparison)
     for run in (baseline, candidate):
         _forget_blind_spot(run, slower_kernel.RULE.code)
     if comparison.simulated:
         add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, NO_KERNEL_TIMES)
+    elif not comparison.conclusive:
+        add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, "the comparison is inconclusive")
     elif not (baseline.kernels and candidate.kernels):
         add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, "one side's kernels are not in its trace")
 
@@ -78,9 +89,25 @@ def add_straggler(ranks: list[RankWait]) -> None:
             add_blind_spot(rank.run.blind_spots, code, str(reason))
 
 
+def add_missing_ranks(runs: list[Run]) -> None:
+    """One rank's trace alone is what the user chose to look at, so that gets only a note."""
+    measured, code = [run for run in runs if run.step], missing_ranks.RULE.code
+    try:
+        finding = missing_ranks.missing_ranks(runs)
+    except Blind:
+        return
+    if len(runs) == 1:
+        runs[0].notes += [finding.message] if finding else []
+        return
+    for run in runs:
+        _forget_blind_spot(run, code)
+    if finding and measured:
+        measured[0].findings = ordered([*measured[0].findings, finding])
+
+
 def mark_as_alone(run: Run) -> None:
     """Every run starts out so, until it has been set beside others."""
-    for rule in (slower_kernel.RULE, straggler_rank.RULE):
+    for rule in (slower_kernel.RULE, straggler_rank.RULE, missing_ranks.RULE):
         add_blind_spot(run.blind_spots, rule.code, _NEEDS_OTHERS)
 
 

@@ -9,7 +9,13 @@ from diag import store
 from diag.analysis.device_view import DeviceView, views
 from diag.analysis.steps import Steps
 from diag.analysis.windows import StepChoice
-from diag.diagnose.across_runs import add_comparison, add_straggler, mark_unchecked_outputs, new_results
+from diag.diagnose.across_runs import (
+    add_comparison,
+    add_missing_ranks,
+    add_straggler,
+    mark_unchecked_outputs,
+    new_results,
+)
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
@@ -34,6 +40,7 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None) -> Results:
     results.recommendation = manifest.recommendation
     if not manifest.evidence_folders:
         add_straggler(ranks)
+        add_missing_ranks(results.runs)
     elif measured := [run for run in results.runs if run.time_us()]:
         baseline, *candidates = measured
         if candidates and baseline is not results.runs[0]:
@@ -61,8 +68,7 @@ def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | 
         Steps.of(_busiest(views_of[file]), StepChoice(), evidence.cycle) if file in views_of else None
         for file in (evidence.stacks or "", evidence.eager_stacks or "")
     )
-    # The rounds timed another step than the one now asked for.
-    run = diagnose_run(evidence if choice == StepChoice() else replace(evidence, rounds_us=[]), steps, stacks, eager)
+    run = diagnose_run(evidence if choice == StepChoice() else _untimed(evidence), steps, stacks, eager)
     run.warnings += warnings
     if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
         run.notes.append(
@@ -71,6 +77,11 @@ def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | 
     if evidence.trace:
         run.trace = (evidence_folder / evidence.trace).relative_to(folder).as_posix()
     return RankWait(run, collective_times(steps) if steps else [])
+
+
+def _untimed(evidence: Evidence) -> Evidence:
+    """For another choice of step than the one that was timed."""
+    return replace(evidence, rounds_us=[], turns=[], round_kinds=[], traced_kinds=[], kind_counts={}, generates=False)
 
 
 def _busiest(found: list[DeviceView]) -> DeviceView:

@@ -3,36 +3,85 @@
 import statistics
 
 import numpy as np
+from msgspec.structs import replace
 
 from diag.analysis import rollups
-from diag.analysis.correction import corrected
+from diag.analysis.correction import corrected, fitted_to
 from diag.analysis.cuda_graphs import graph_coverage
+from diag.analysis.kinds import Kinds, find_kinds, generation_steps, kinds_from_labels
 from diag.analysis.predict import Remedy, forecast
+from diag.analysis.start_up import is_mostly_start_up
 from diag.analysis.stats import median_interval
 from diag.analysis.step_timeline import step_timeline
 from diag.analysis.steps import FAR_LONGER, Steps, bound_of
 from diag.analysis.transfers import at_their_own_lines, counts, transfers
 from diag.diagnose.across_runs import mark_as_alone
+from diag.diagnose.notes import notes_on
+from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
 from diag.evidence import Evidence
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
 from diag.rules.apply import apply_rules
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
-from diag.units import duration, plural
+from diag.units import duration
 
 
 def diagnose_run(
     evidence: Evidence, steps: Steps | None, stacks: Steps | None = None, eager: Steps | None = None
 ) -> Run:
+    if steps is None:
+        return _diagnose(evidence, None, stacks, eager)[0]
+    kinds = kinds_from_labels(evidence.traced_kinds[: len(steps.windows)]) if evidence.is_live else find_kinds(steps)
+    if kinds or len(set(evidence.round_kinds)) > 1:
+        return _diagnose_kinds(
+            evidence, steps, stacks, kinds or {evidence.traced_kinds[0]: np.arange(len(steps.windows))}
+        )
+    run, steps = _diagnose(evidence, steps, stacks, eager)
+    if evidence.generates and steps and (inside := generation_steps(steps)):
+        _add_generation(run, evidence, *inside)
+    return run
+
+
+def _diagnose_kinds(evidence: Evidence, steps: Steps, stacks: Steps | None, kinds: Kinds) -> Run:
+    """The run's own figures are those of its main kind. What the probes saw is reported once, with that kind."""
+    walls_us = {name: steps.only(rows).wall_us for name, rows in kinds.items()}
+    counts = {name: len(rows) for name, rows in kinds.items()} | evidence.kind_counts
+    main = max(kinds, key=lambda name: (counts[name] > 1, counts[name] * walls_us[name]))
+    runs = {}
+    for name in dict.fromkeys([*kinds, *evidence.round_kinds]):
+        own = of_kind(evidence if name == main else without_signals(evidence), name)
+        stack_rows = np.flatnonzero(np.array(evidence.stack_kinds[: len(stacks.windows) if stacks else 0]) == name)
+        own_stacks = stacks.only(stack_rows) if stacks and len(stack_rows) else None
+        runs[name] = _diagnose(own, steps.only(kinds[name]) if name in kinds else None, own_stacks)[0]
+    run = runs[main]
+    add_kinds(run, runs, counts, main)
+    assert run.traced
+    run.traced = replace(steps.traced(), typical_us=run.traced.typical_us)
+    return run
+
+
+def _add_generation(run: Run, evidence: Evidence, steps: Steps, kinds: Kinds) -> None:
+    """The step stays the whole request. Its trace is corrected already, so its parts need no more."""
+    bare = replace(without_signals(evidence), rounds_us=[], turns=[], event_cost_ns=0.0)
+    runs = {name: _diagnose(bare, steps.only(rows), None)[0] for name, rows in kinds.items()}
+    add_kinds(run, runs, {name: round(len(rows) / len(kinds["prefill"])) for name, rows in kinds.items()}, None)
+    if not run.simulated:
+        run.metrics["time_per_output_token_us"] = runs["decode"].time_us() or 0
+
+
+def _diagnose(
+    evidence: Evidence, steps: Steps | None, stacks: Steps | None, eager: Steps | None = None
+) -> tuple[Run, Steps | None]:
     run = _as_recorded(evidence)
     if steps:
-        _measure(run, evidence, steps, stacks or steps)
+        steps, stacks = _measure(run, evidence, steps, stacks)
     _count(run, evidence, steps, stacks)
     if eager:
         run.transfers = at_their_own_lines(run.transfers, transfers(eager, True, evidence.sources))
-    diagnosis = apply_rules(RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated))
-    run.findings, run.blind_spots = diagnosis.findings, diagnosis.blind_spots
+    is_start_up = bool(run.traced and run.traced.is_start_up)
+    diagnosis = apply_rules(RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up))
+    run.findings, run.magnitudes, run.blind_spots = diagnosis.findings, diagnosis.magnitudes, diagnosis.blind_spots
     mark_as_alone(run)
     if doubt := _traced_other_work(run, evidence):
         run.warnings.append(doubt)
@@ -43,7 +92,7 @@ def diagnose_run(
         run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
     if run.timing and not run.simulated:
         run.metrics |= {f"{unit}_per_s": n * 1e6 / run.timing.median_us for unit, n in evidence.work_per_step.items()}
-    return run
+    return run, steps
 
 
 def _as_recorded(evidence: Evidence) -> Run:
@@ -88,7 +137,7 @@ def _count(run: Run, evidence: Evidence, steps: Steps | None, stacks: Steps | No
 
 def _predict(run: Run, evidence: Evidence, steps: Steps, remedies: list[Remedy]) -> None:
     assert run.step
-    outlook = forecast(steps, run.step, run.time_us() or 0, remedies, evidence.event_cost_ns)
+    outlook = forecast(steps, run.step, run.time_us() or 0, remedies)
     run.predictions, run.prediction_note = outlook.predictions, outlook.note
     run.floor_us, run.replayed_us = outlook.floor_us, outlook.replayed_us
 
@@ -102,7 +151,7 @@ def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
         return None
     return (
         f"A traced step took {duration(traced_us)} and a timed one {duration(timed_us)}, so they may have done "
-        "different work, as with an evaluation pass. The split and the findings describe the traced steps only."
+        "different work. The split and the findings describe the traced steps only."
     )
 
 
@@ -120,24 +169,28 @@ def _timing(evidence: Evidence) -> Timing | None:
     )
 
 
-def _measure(run: Run, evidence: Evidence, steps: Steps, stacks: Steps) -> None:
+def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None) -> tuple[Steps, Steps | None]:
+    """Returns both passes as the figures have them: without the profiler's overhead, where that is known."""
+    steps, step = recorded, recorded.typical_step()
+    if evidence.turns or evidence.event_cost_ns or run.timing:
+        correction = corrected(recorded, evidence, run.timing.median_us if run.timing else None)
+        steps, step = correction.steps, correction.step
+        stacks = stacks and fitted_to(stacks, step)
     view, timeline = steps.view, steps.view.timeline
-    median_us = run.timing.median_us if run.timing else None
-    step = steps.typical_step()
-    if median_us is not None or evidence.event_cost_ns:
-        step = corrected(steps, step, evidence.event_cost_ns, evidence.launch_cost_ns, median_us)
-    step.phases_us = rollups.phases(steps, step.wall_us / steps.wall_us if steps.wall_us else 1)
+    step.phases_us = rollups.phases(steps)
     run.simulated = run.simulated or view.is_simulated
-    run.traced, run.step, run.bound = steps.traced(), step, None if run.simulated else bound_of(step)
+    run.traced, run.step, run.bound = recorded.traced(), step, None if run.simulated else bound_of(step)
+    run.traced.is_start_up = is_mostly_start_up(recorded)
     run.on_gpu = run.on_gpu or view.is_asynchronous
     if view.is_asynchronous or view.unseen_device:
         run.device, run.accelerator = run.device or view.device.name, run.accelerator or timeline.accelerator
     else:
         run.device = run.device or "CPU"
-    run.rank = timeline.rank if run.rank is None else run.rank
+    run.rank, run.world_size = timeline.rank if run.rank is None else run.rank, timeline.world_size
+    run.is_compiled = len(view.events(Role.REGION, Role.GUARD, Role.OPAQUE, Role.GRAPH_LAUNCH)) > 0
     run.environment |= timeline.versions
     run.kernels, run.operators = rollups.by_kernel(steps), rollups.by_operator(steps)
-    run.modules, run.lines = rollups.by_module(stacks), rollups.by_line(stacks)
+    run.modules, run.lines = rollups.by_module(stacks or steps), rollups.by_line(stacks or steps)
     run.ranges, run.components_us = rollups.by_range(steps), rollups.components(steps)
     run.gaps = [] if run.simulated else rollups.longest_gaps(steps)
     run.picture = step_timeline(steps)
@@ -146,37 +199,8 @@ def _measure(run: Run, evidence: Evidence, steps: Steps, stacks: Steps) -> None:
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
         run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
-    run.notes += timeline.notes + _notes(steps, evidence)
-
-
-def _notes(steps: Steps, evidence: Evidence) -> list[str]:
-    view, timeline = steps.view, steps.view.timeline
-    notes = [steps.windows.note] if steps.windows.note else []
-    early = view.launch_start - view.ops.start
-    if (early > 0).any():
-        notes.append(
-            f"Clock skew: {plural(int((early > 0).sum()), 'device operation')} began before the launch call, by up to "
-            f"{duration(early.max() / 1e3)}. No launch time is counted for those."
-        )
-    if steps.drains_backlog.any() and not steps.drains_backlog.all():
-        numbers = ", ".join(str(step + 1) for step in np.flatnonzero(steps.drains_backlog)[:5])
-        notes.append(f"Step {numbers} finishes work that was launched earlier, so it is not counted as typical.")
-    walls = steps.windows.end - steps.windows.start
-    left_out = ~np.isin(steps.windows.start, steps.typical.start) & ~steps.is_warm_up & ~steps.drains_backlog
-    if (long := walls[left_out & (walls > FAR_LONGER * steps.wall_us * 1e3)]).size:
-        notes.append(
-            f"The typical step leaves out {plural(long.size, 'far longer step')}, of up to "
-            f"{duration(long.max() / 1e3)}. Work that comes only now and then, such as evaluation, is not diagnosed."
-        )
-    if len(view.events(Role.FRAME)):
-        notes.append("The trace was recorded with stacks, which can nearly double host time.")
-    if view.is_asynchronous and not timeline.has_operators:
-        notes.append("The trace has no operator events, so its host time cannot be split into Python and dispatch.")
-    if not view.is_asynchronous and not timeline.has_operators:
-        notes.append("The trace holds no kernels and no operators, so it cannot show where a step's time goes.")
-    elif not view.is_asynchronous and timeline.machine_has_gpu and not (evidence.is_live or view.unseen_device):
-        notes.append("No GPU activity was recorded. If the model ran on a GPU, 'kernel' here is only launch cost.")
-    return notes
+    run.notes += notes_on(recorded, evidence)
+    return steps, stacks
 
 
 def _with_calls(graphs: CudaGraphs, evidence: Evidence) -> CudaGraphs:

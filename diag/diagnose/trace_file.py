@@ -7,8 +7,9 @@ from pathlib import Path
 
 from diag.analysis.attribution import attribute
 from diag.analysis.device_view import DeviceView, views
+from diag.analysis.step_search import find_windows
 from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice, find_windows
+from diag.analysis.windows import StepChoice
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence
@@ -16,7 +17,7 @@ from diag.rules.timeline.straggler_rank import RankWait, collective_times
 from diag.trace.byte_stream import OnProgress
 from diag.trace.read import read_trace
 
-TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.gz)?$|\.gz$", re.IGNORECASE)
+TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE)
 _RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d+)", re.IGNORECASE)
 
 

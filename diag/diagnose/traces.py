@@ -2,22 +2,22 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from diag.diagnose.across_runs import add_comparison, add_straggler, new_results
+from diag.diagnose.across_runs import add_comparison, add_missing_ranks, add_straggler, new_results
 from diag.diagnose.reader_process import ReaderProcesses
 from diag.diagnose.trace_file import TRACE_SUFFIXES, ReadOptions, diagnose_file, label_of
 from diag.errors import DiagError
 from diag.results import Results, Run
 from diag.rules.timeline.straggler_rank import RankWait
-from diag.trace.byte_stream import GZIP_MAGIC
+from diag.trace.byte_stream import is_packed
 from diag.trace.read import trace_format
 
 _PARALLEL_FROM_BYTES = 32 * 1024**2  # below this, starting processes takes longer than reading
-_GZIP_RATIO = 20
+_PACKING_RATIO = 20
 _MEMORY_PER_BYTE = {"json": 1, "other": 3}  # generous: a SQLite row is far smaller than a JSON event
 _MEMORY_PER_PROCESS = 100 * 1024**2
 Progress = Callable[[str, float], None]
@@ -49,27 +49,40 @@ def diagnose_traces(paths: Sequence[Path], options: ReadOptions, progress: Progr
         ranks = _diagnose_many(files, options, report)
         if not any(rank.run.status == "ok" for rank in ranks):
             raise DiagError(f"None of the {len(files)} files could be read. {ranks[0].run.error}")
-    numbers = [rank.run.rank for rank in ranks if rank.run.status == "ok"]
-    ranges = len(options.choices) > 1
-    is_one_job = (
-        len(numbers) > 1 and None not in numbers and len(set(numbers)) == len(files) - (len(ranks) - len(numbers))
-    )
-    if is_one_job and not ranges:
-        ranks.sort(key=lambda rank: (rank.run.rank is None, rank.run.rank or 0))
-        for rank in ranks:
-            if rank.run.status == "ok":
-                device = rank.run.name.removeprefix(label_of(Path(rank.run.trace or "")))
-                rank.run.name = f"rank {rank.run.rank}{device}"
+    compares_ranges = len(options.choices) > 1
+    jobs = [] if compares_ranges else _as_jobs(ranks) if len(files) > 1 else [ranks]
     results = new_results("analyze", ", ".join(map(str, paths)), [rank.run for rank in ranks])
     make_names_distinct(results.runs)
-    if ranges:
-        for first in range(0, len(ranks), len(options.choices)):
-            baseline, *candidates = results.runs[first : first + len(options.choices)]
-            for candidate in candidates:
-                add_comparison(results, baseline, candidate)
-    elif is_one_job or len(files) == 1:
-        add_straggler(ranks)
+    for first in range(0, len(ranks), len(options.choices)) if compares_ranges else ():
+        baseline, *candidates = results.runs[first : first + len(options.choices)]
+        for candidate in candidates:
+            add_comparison(results, baseline, candidate)
+    for job in jobs:
+        add_straggler(job)
+    if jobs:
+        add_missing_ranks(results.runs)
     return results
+
+
+def _as_jobs(ranks: list[RankWait]) -> list[list[RankWait]]:
+    """Names and orders the runs by rank, if they are a job's. A rank's second trace goes with the others' second."""
+    read = [rank for rank in ranks if rank.run.status == "ok"]
+    numbers = {rank.run.rank for rank in read}
+    if len(numbers) < 2 or None in numbers:
+        return []
+    files_of: dict[int | None, list[str | None]] = defaultdict(list)
+    jobs: dict[int, list[RankWait]] = defaultdict(list)
+    for rank in read:
+        earlier = files_of[rank.run.rank]
+        if rank.run.trace not in earlier:
+            earlier.append(rank.run.trace)
+        jobs[earlier.index(rank.run.trace) + 1].append(rank)
+    for number, job in jobs.items():
+        for run in (rank.run for rank in job):
+            device = run.name.removeprefix(label_of(Path(run.trace or "")))
+            run.name = f"rank {run.rank}{device}" + (f", trace {number}" if len(jobs) > 1 else "")
+    ranks.sort(key=lambda rank: (rank.run.rank is None, rank.run.rank or 0))
+    return list(jobs.values())
 
 
 def make_names_distinct(runs: list[Run]) -> None:
@@ -123,8 +136,7 @@ def parallel_readers(needs: list[int], budget_bytes: int | None) -> int:
 
 def _memory_needed(path: Path) -> int:
     try:
-        with path.open("rb") as file:
-            unpacked = path.stat().st_size * (_GZIP_RATIO if file.read(2) == GZIP_MAGIC else 1)
+        unpacked = path.stat().st_size * (_PACKING_RATIO if is_packed(path) else 1)
         return unpacked * _MEMORY_PER_BYTE["json" if trace_format(path) == "json" else "other"]
     except (OSError, DiagError):
         return 0

@@ -12,9 +12,10 @@ import msgspec
 from diag import store
 from diag.analysis.attribution import attribute
 from diag.analysis.device_view import views
+from diag.analysis.step_search import find_windows
 from diag.analysis.step_timeline import idle_causes
 from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice, find_windows
+from diag.analysis.windows import StepChoice
 from diag.errors import DiagError
 from diag.results import Results, Run
 from diag.trace import names

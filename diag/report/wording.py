@@ -4,27 +4,23 @@ import os
 from collections.abc import Sequence
 
 from diag.report.blocks import Cell
-from diag.results import PARTS, Cause, Comparison, Finding, Prediction, Results, Run, Transfer
+from diag.results import NOISE, PARTS, Cause, Comparison, Finding, Prediction, Results, Run, Transfer
 from diag.units import kernel_label
-
-MINOR_CAUSE = 0.02  # of the largest; smaller causes are added up as one
-CANCELLING = 0.02  # of the step
 
 
 def main_causes(comparison: Comparison) -> list[Cause]:
-    """For a verdict of "same" there are none, unless real changes in host work cancel out."""
-    drifting = ("kernel", "residual")
-    real = any(
-        abs(c.delta_us) > CANCELLING * comparison.baseline_us for c in comparison.causes if c.name not in drifting
-    )
-    if comparison.verdict == "same" and not real:
-        return []
-    largest = max((abs(cause.delta_us) for cause in comparison.causes), default=0)
-    minor = [cause for cause in comparison.causes if abs(cause.delta_us) < MINOR_CAUSE * largest]
-    if len(minor) < 2:
-        return comparison.causes
-    rest = Cause(name="other", delta_us=sum(c.delta_us for c in minor), detail=", ".join(c.name for c in minor))
-    return [cause for cause in comparison.causes if cause not in minor] + [rest]
+    """None where the windows are not alike, or where nothing can be told from noise."""
+    is_all_noise = all(cause.name == NOISE for cause in comparison.causes)
+    return [] if comparison.unlike or (is_all_noise and comparison.verdict == "same") else comparison.causes
+
+
+def with_kinds(runs: list[Run]) -> list[Run]:
+    """Each run, or where its steps come in kinds, each kind."""
+    shown = []
+    for run in runs:
+        shown += [run] if run.step_kind is None else []
+        shown += [run.of_kind(kind) for kind in run.step_kinds]
+    return shown
 
 
 def shown_parts(runs: list[Run]) -> list[str]:

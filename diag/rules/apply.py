@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from diag.analysis.predict import Remedy
 from diag.results import BlindSpot, Finding
 from diag.rules.catalogue import CATALOGUE
-from diag.rules.rule import Blind
+from diag.rules.rule import Blind, Magnitude
 from diag.rules.run_data import RunData
 
 
@@ -14,6 +14,7 @@ from diag.rules.run_data import RunData
 class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     remedies: list[Remedy] = field(default_factory=list)
+    magnitudes: dict[str, float] = field(default_factory=dict)
     blind_spots: list[BlindSpot] = field(default_factory=list)
 
 
@@ -24,6 +25,8 @@ def apply_rules(data: RunData) -> Diagnosis:
             for verdict in rule.find(data) if rule.find else ():
                 if isinstance(verdict, Finding):
                     diagnosis.findings.append(verdict)
+                elif isinstance(verdict, Magnitude):
+                    diagnosis.magnitudes[rule.code] = float(verdict.amount)
                 else:
                     diagnosis.remedies.append(verdict)
         except Blind as reason:
@@ -47,6 +50,6 @@ def ordered(findings: Iterable[Finding]) -> list[Finding]:
     merged: dict[tuple[object, ...], Finding] = {}
     for found in findings:
         place = (found.file, found.line, found.library) if found.file or found.library else found.message
-        merged.setdefault((found.code, place), found)
+        merged.setdefault((found.code, place, found.step_kind), found)
     rank = {code: position for position, code in enumerate(CATALOGUE)}
     return sorted(merged.values(), key=lambda f: (-(f.cost_us or 0), rank.get(f.code, len(rank)), f.line or 0))

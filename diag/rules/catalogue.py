@@ -14,6 +14,7 @@ FAMILIES = {
     "cuda_graphs": "CUDA graphs",
     "timeline": "Timeline",
     "kernels": "Kernels",
+    "ranks": "Ranks",
     "trust": "Trust",
 }
 

@@ -7,8 +7,16 @@ from diag.analysis.predict import Remedy
 from diag.evidence import Location
 from diag.results import Finding
 
-# A test yields its findings, and for each fix whose gain can be predicted, the work that the fix would remove.
-Verdicts = Iterator[Finding | Remedy]
+
+@dataclass(frozen=True)
+class Magnitude:
+    """How much of a fault there is, over its threshold or not, so that a comparison can tell whether it went."""
+
+    amount: float
+
+
+# Beside its findings, a test yields the work that each fix would remove, where the gain can be predicted.
+Verdicts = Iterator[Finding | Remedy | Magnitude]
 
 
 class Blind(Exception):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diag.analysis.intervals import Intervals
-from diag.analysis.predict import profiler_cost_us
 from diag.analysis.stacks import lines_of, user_events
 from diag.analysis.steps import Steps, host_limits
 from diag.evidence import Evidence, Location, Probe, Signal, SignalKind
@@ -33,6 +32,7 @@ class RunData:
     stacks: Steps | None = None
     transfers: list[Transfer] = field(default_factory=list)
     simulated: bool = False
+    is_start_up: bool = False
 
     @property
     def steps(self) -> Steps:
@@ -52,6 +52,8 @@ class RunData:
         steps = self.steps
         if self.simulated:
             raise Blind(NO_KERNEL_TIMES)
+        if self.is_start_up:
+            raise Blind("the window is mostly start-up")
         if steps.view.unseen_device or (self.evidence.on_gpu and not steps.view.is_asynchronous):
             raise Blind("the device's work is not in the trace")
         if not (steps.view.is_asynchronous or steps.view.timeline.has_operators):
@@ -103,7 +105,7 @@ class RunData:
         steps = self.steps
         if steps.view.is_asynchronous and not (self.simulated or host_limits(self.step)):
             return steps.device_us(host_work & steps.attribution.avoidable_idle())
-        return max(steps.host_us(host_work) - profiler_cost_us(steps, host_work, self.evidence.event_cost_ns), 0.0)
+        return steps.host_us(host_work)
 
     def location(self, line: tuple[str, int] | None) -> Location:
         if line is None:

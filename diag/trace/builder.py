@@ -11,6 +11,15 @@ from diag.trace.names import COLLECTIVE_KERNEL, LAUNCH_ROLES, Kind, OpKind, Role
 from diag.trace.timeline import Device, DeviceOps, HostEvents, Ints, Timeline, distinct
 
 NO_CORRELATION = -1
+_RIVAL_SHARE = 0.9  # of the best process's joins
+_CLOCK_SKEW_NS = 20_000
+_COLLIDING_IDS = (
+    "Several processes use the same correlation ids, so each device was matched to its process by timing. "
+    "The ranks' own files are surer than a merged one."
+)
+_MIXED_DEVICE = (
+    "several processes' kernels share one device and the same correlation ids, so analyse each rank's own file"
+)
 _HOST_COLUMNS = {"start": "i8", "end": "i8", "name": "i4", "kind": "i1", "thread": "i4", "correlation": "i8"}
 _OP_COLUMNS = {
     "start": "i8",
@@ -62,10 +71,12 @@ class TimelineBuilder:
         self.source = source
         self.names = Interner()
         self.threads = Interner()  # of (process, thread)
-        self.devices = Interner()  # of (process or None, device index)
+        self.devices = Interner()  # of (process or None, device index), and for Kineto its track
         self.host = _Table(_HOST_COLUMNS)
         self.ops = _Table(_OP_COLUMNS)
         self.autograd_flows = _Table(_FLOW_COLUMNS)
+        self.notes: list[str] = []
+        self.damage: list[str] = []
         self.device_details: dict[int, tuple[str | None, int | None]] = {}
 
     def build(self) -> Timeline:
@@ -83,7 +94,14 @@ class TimelineBuilder:
         role = _roles(host, names)
         correlation = host.pop("correlation")
         calls = np.flatnonzero((host["kind"] == Kind.API) & (correlation != NO_CORRELATION))
-        launch, devices = self._join(ops, calls, correlation[calls], thread_process[host["thread"][calls]])
+        launch, devices = self._join(
+            ops,
+            host["start"],
+            calls,
+            correlation[calls],
+            thread_process[host["thread"][calls]],
+            bool((role == Role.GRAPH_LAUNCH).any()),
+        )
         del ops["correlation"]
 
         launched = launch >= 0
@@ -100,27 +118,58 @@ class TimelineBuilder:
             thread_process=thread_process,
             devices=devices,
             origin_ns=origin,
+            notes=self.notes,
+            damage=self.damage,
             accelerator="cuda" if len(launch) or len(calls) else None,
             autograd_links=_autograd_links(self.autograd_flows.drain(), host, origin),
         )
 
-    def _join(self, ops: dict[str, Any], calls: Ints, ids: Ints, processes: Ints) -> tuple[Ints, list[Device]]:
+    def _join(
+        self, ops: dict[str, Any], host_start: Ints, calls: Ints, ids: Ints, processes: Ints, has_graphs: bool
+    ) -> tuple[Ints, list[Device]]:
+        """Correlation ids count within a process, and Kineto does not say which process owns a device."""
         launch = np.full(len(ops["start"]), -1, dtype=np.int64)
-        callers = distinct(processes).tolist()
-        devices = []
-        for number, (process, index) in enumerate(self.devices.values()):
-            rows = np.flatnonzero(ops["device"] == number)
-            # Kineto does not say which process owns a device: take the one whose calls fit it best.
+        calls_of = _grouped(processes)
+        rows_of, devices, owners = _grouped(ops["device"]), [], set()
+        for number, (process, index, *_) in enumerate(self.devices.values()):
+            rows = rows_of.get(number, np.empty(0, dtype=np.int64))
             joins = {
-                caller: _first_with_id(calls[processes == caller], ids[processes == caller], ops["correlation"][rows])
-                for caller in (callers if process is None else [process])
+                caller: _first_with_id(calls[own], ids[own], ops["correlation"][rows])
+                for caller, own in calls_of.items()
+                if process in (None, caller)
             }
+            if len(joins) > 1:
+                fits = {caller: _fit(found, ops["start"][rows], host_start) for caller, found in joins.items()}
+                best = max(fit[0] for fit in fits.values())
+                rivals = [caller for caller in joins if fits[caller][0] >= _RIVAL_SHARE * best]
+                process = min(rivals, key=lambda caller: (caller in owners, fits[caller][1]))
+                owners.add(process)
+                if best and len(rivals) > 1:
+                    self.notes = [_COLLIDING_IDS]
+                if len(rivals) > 1 and not has_graphs and _has_repeated_ids(ops, rows):
+                    self.damage = [_MIXED_DEVICE]
             if joins:
-                owner = max(joins, key=lambda caller: int((joins[caller] >= 0).sum()))
-                launch[rows] = joins[owner]
-                process = owner if len(joins) > 1 else process
+                launch[rows] = joins[process] if len(joins) > 1 else next(iter(joins.values()))
             devices.append(Device(index, process, *self.device_details.get(index, (None, None))))
         return launch, devices
+
+
+def _has_repeated_ids(ops: dict[str, Any], rows: Ints) -> bool:
+    """Only a graph launch owns several operations. Otherwise two processes' work is on one track."""
+    return len(distinct(ops["correlation"][rows])) <= len(rows) * 2 // 3
+
+
+def _grouped(keys: Ints) -> dict[int, Ints]:
+    order = np.argsort(keys, kind="stable")
+    values, firsts = np.unique(keys[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, firsts[1:]), strict=False))
+
+
+def _fit(launch: Ints, op_start: Ints, host_start: Ints) -> tuple[int, float]:
+    """How many operations follow their calls, and how closely the closest do: an idle device starts at once."""
+    delays = (op_start - host_start[launch])[launch >= 0]
+    delays = delays[delays > -_CLOCK_SKEW_NS]
+    return len(delays), float(np.abs(delays).min()) if len(delays) else np.inf
 
 
 def _sort(table: dict[str, Any], alphabetical: Ints) -> None:

@@ -1,10 +1,14 @@
 """A trace file as a stream of UTF-8 bytes, whatever its compression and encoding."""
 
+import bz2
 import codecs
+import lzma
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import zstandard
 
 from diag.errors import DiagError
 
@@ -13,21 +17,30 @@ MAX_UNPACKED_BYTES = 64 * 1024**3
 MAX_PACKING_RATIO = 500  # real traces pack 10 to 40 times; gzip bombs reach 1,000
 _RATIO_APPLIES_FROM = 64 * 1024**2
 GZIP_MAGIC = b"\x1f\x8b"
+_OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    b"\xfd7zXZ\x00": lzma.LZMAFile,
+    b"BZh": bz2.BZ2File,
+}
+_MAGIC_BYTES = 6
 OnProgress = Callable[[float], None]
+
+
+def is_packed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(_MAGIC_BYTES).startswith((GZIP_MAGIC, *_OPENERS))
 
 
 class ByteStream:
     def __init__(self, path: Path, on_progress: OnProgress | None = None) -> None:
         self.path = path
         self.on_progress = on_progress
-        self.broken_gzip = False
+        self.is_cut_short = False
 
     def unpacked(self) -> Generator[bytes, None, None]:
         total, size = 0, max(self.path.stat().st_size, 1)
         with self.path.open("rb") as file:
-            packed = file.read(2) == GZIP_MAGIC
-            file.seek(0)
-            for piece in self._inflate(file) if packed else iter(lambda: file.read(PIECE_BYTES), b""):
+            for piece in self._pieces(file):
                 total += len(piece)
                 if total > MAX_UNPACKED_BYTES:
                     raise DiagError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
@@ -48,6 +61,20 @@ class ByteStream:
             yield first.removeprefix(codecs.BOM_UTF8)
             yield from pieces
 
+    def _pieces(self, file: BinaryIO) -> Iterator[bytes]:
+        head = file.read(_MAGIC_BYTES)
+        file.seek(0)
+        if head.startswith(GZIP_MAGIC):
+            yield from self._inflate(file)
+            return
+        unpacking = next((opener(file) for magic, opener in _OPENERS.items() if head.startswith(magic)), file)
+        try:
+            yield from iter(lambda: unpacking.read(PIECE_BYTES), b"")
+        except (EOFError, OSError, lzma.LZMAError, zstandard.ZstdError):
+            if unpacking is file:
+                raise
+            self.is_cut_short = True
+
     def _inflate(self, file: BinaryIO) -> Iterator[bytes]:
         """Unlike the gzip module, this hands over all that precedes a cut or a damaged byte."""
         inflater, pending = zlib.decompressobj(wbits=31), b""
@@ -61,11 +88,11 @@ class ByteStream:
             try:
                 piece = inflater.decompress(pending, PIECE_BYTES)
             except zlib.error:
-                self.broken_gzip = True
+                self.is_cut_short = True
                 yield b"".join(_until_error(before, pending))
                 return
             if not piece and not pending:
-                self.broken_gzip = not inflater.eof
+                self.is_cut_short = not inflater.eof
                 return
             pending = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             if piece:

@@ -109,7 +109,7 @@ def read_kineto(content: ByteStream) -> Timeline:
     timeline = reader.builder.build()
     timeline.accelerator = reader.accelerator(timeline)
     timeline.unread = dict(reader.unread)
-    cut = stream.truncated or content.broken_gzip
+    cut = stream.truncated or content.is_cut_short
     if not len(timeline.host.start) and not len(timeline.ops):
         kinds = f" (its categories are {', '.join(list(reader.unread)[:5])})" if reader.unread else ""
         raise DiagError("it ends before its first whole event" if cut else f"it holds no torch.profiler events{kinds}")
@@ -248,7 +248,9 @@ class _Reader:
                 end=end[rows],
                 name=name[rows],
                 kind=code[rows] - _ON_DEVICE,
-                device=self.builder.devices.column([(None, index) for index in indices.tolist()]),
+                device=self.builder.devices.column(
+                    [(None, index, op.pid) for index, (op, _) in zip(indices.tolist(), ops, strict=True)]
+                ),
                 stream=self._integers([op.tid if args.stream is None else args.stream for op, args in ops]),
                 correlation=correlation[rows],
                 in_graph=False,

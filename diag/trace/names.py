@@ -6,6 +6,7 @@ from urllib.parse import quote, unquote
 
 NVTX_DOMAIN = "diag"
 STEP = "diag.step"
+LIGHT_STEP = "diag.light_step"  # a step traced with device activity only
 OWN_SYNC = "diag.sync"
 FORWARD = "diag.forward"
 BACKEND_PREFIX = "diag.backend:"
@@ -43,6 +44,13 @@ SOFTMAX_KERNEL = re.compile(r"(?<!log)(?<!log_)soft_?max(_warp_)?forward", re.IG
 BATCHED_MATMUL_OP = re.compile(r"^aten::(bmm|baddbmm)$")
 SOFTMAX_OP = re.compile(r"^aten::_softmax$")
 MPS_OPERATOR = re.compile(r"^aten::(_?mps_\w+|\w+_(for_)?mps|linear_backward|matmul_backward)$")
+EMBEDDING = re.compile(r"^aten::embedding(_bag)?$")
+PICKS_A_TOKEN = re.compile(r"^aten::(argmax|multinomial|topk)$")
+SPLIT_K_KERNEL = re.compile(r"split_?k", re.IGNORECASE)  # the second half of one product
+GENERATING = re.compile(r"^aten::(embedding|argmax|multinomial)$|attention|flash|paged", re.IGNORECASE)
+# A compiler's own ranges, and the frames that do the compiling in a trace with stacks.
+COMPILING_RANGE = re.compile(r"::[cC]ompile|NVRTC|Nvrtc|^SegmentCandidateFinder::|getKernelRuntimeFor::")
+COMPILING_FRAME = re.compile(r"(_dynamo/convert_frame|triton/compiler/compiler)\.py\(\d+\): _?compile$")
 VALUE_READ = "aten::_local_scalar_dense"
 COPY_TO_DEVICE = re.compile(r"^Memcpy (HtoD|H2D|M2D)")
 COPY_TO_HOST = re.compile(r"^Memcpy (DtoH|D2H|D2M)")
@@ -126,7 +134,13 @@ _BY_PREFIX = (
     ((OPAQUE_PREFIX,), Role.OPAQUE),
     ((BACKEND_PREFIX, PHASE_PREFIX, "Pregraph bytecode", THUNDER_COMPUTATION, THUNDER_EPILOGUE), Role.OWN_RANGE),
 )
-_EXACT = {STEP: Role.STEP, OWN_SYNC: Role.OWN_SYNC, FORWARD: Role.OWN_RANGE, CAPTURE: Role.OWN_RANGE}
+_EXACT = {
+    STEP: Role.STEP,
+    OWN_SYNC: Role.OWN_SYNC,
+    FORWARD: Role.OWN_RANGE,
+    LIGHT_STEP: Role.OWN_RANGE,
+    CAPTURE: Role.OWN_RANGE,
+}
 _API_ROLES = (
     (re.compile(r"GraphLaunch"), Role.GRAPH_LAUNCH),
     (re.compile(r"(Device|Stream|Event|Ctx|Thread)Synchronize"), Role.SYNC),
@@ -134,7 +148,7 @@ _API_ROLES = (
     (re.compile(r"Launch(?!Host)|Memcpy|Memset"), Role.LAUNCH),
     (re.compile(r"(Malloc|MallocHost|HostMalloc|HostAlloc|MemAlloc|MemCreate)$"), Role.ALLOCATE),
     (re.compile(r"(Free|FreeHost|MemRelease)$"), Role.FREE),
-    (re.compile(r"ModuleLoad|LibraryLoad|^cuInit"), Role.MODULE_LOAD),
+    (re.compile(r"ModuleLoad|LibraryLoad|^cuInit|CtxCreate"), Role.MODULE_LOAD),
     (re.compile(r"Profiler(Start|Stop)"), Role.PROFILER),
 )
 
@@ -143,6 +157,8 @@ def role_of(kind: int, name: str) -> Role:
     if kind == Kind.API:
         return next((role for pattern, role in _API_ROLES if pattern.search(name)), Role.API)
     if kind == Kind.PYTHON:
+        if COMPILING_FRAME.search(name):
+            return Role.COMPILE
         return Role.MODULE if name.startswith(MODULE_PREFIX) else Role.FRAME
     if kind == Kind.OVERHEAD:
         if "buffer full" in name.lower():
@@ -153,7 +169,7 @@ def role_of(kind: int, name: str) -> Role:
     for prefixes, role in _BY_PREFIX:
         if name.startswith(prefixes):
             return role
-    if name.endswith("(dynamo_timed)"):
+    if name.endswith("(dynamo_timed)") or (kind == Kind.ANNOTATION and COMPILING_RANGE.search(name)):
         return Role.COMPILE
     if kind == Kind.ANNOTATION or name.startswith(("Optimizer.", "nccl:", COMPONENT_PREFIX)):
         return Role.RANGE

@@ -66,7 +66,7 @@ class _Reader:
                 if self.damage
                 else "the capture holds no kernels, CUDA calls or NVTX ranges (record with -t cuda,nvtx)"
             )
-        timeline.damage = self.damage
+        timeline.damage += self.damage
         timeline.machine_has_gpu = bool(self.builder.device_details)
         return timeline
 

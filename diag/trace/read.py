@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from diag.errors import DiagError
-from diag.trace.byte_stream import GZIP_MAGIC, ByteStream, OnProgress
+from diag.trace.byte_stream import ByteStream, OnProgress, is_packed
 from diag.trace.kineto import read_kineto
 from diag.trace.nsys import SQLITE_MAGIC, read_nsys
 from diag.trace.timeline import Timeline
@@ -37,10 +37,9 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
 
 
 def trace_format(path: Path) -> str:
-    """One of sqlite, sqlite.gz, nsys-rep, or json for all else."""
+    """One of sqlite, packed sqlite, nsys-rep, or json for all else."""
     with closing(ByteStream(path).unpacked()) as pieces:
         head = next(pieces, b"")
     if head.startswith(SQLITE_MAGIC):
-        with path.open("rb") as file:
-            return "sqlite.gz" if file.read(2) == GZIP_MAGIC else "sqlite"
+        return "packed sqlite" if is_packed(path) else "sqlite"
     return "nsys-rep" if head.startswith(_NSYS_REPORT_MAGIC) else "json"

@@ -15,6 +15,7 @@ SAMPLES = ROOT / "samples"
 FAULTS = SAMPLES / "faults"
 TRACES = Path(os.environ.get("DIAG_TRACES", ROOT.parent / "shared" / "traces"))
 MORE_TRACES = TRACES.with_name("more-traces")
+CASES = TRACES.with_name("cases")
 DIAG = [sys.executable, "-m", "diag"]
 TINY = """
 import torch
@@ -48,8 +49,9 @@ def marked_line(file):
 def real_trace(name):
     found = [*TRACES.glob(f"*/{name}.json.gz"), *TRACES.glob(f"*/{name}.sqlite")]
     found += [*MORE_TRACES.glob(f"{name}.json.gz"), *MORE_TRACES.glob(name)]
+    found += [*CASES.glob(f"traces/{name}.json.gz"), *CASES.glob(f"traces/{name}")]
     if not found:
-        missing(f"the real GPU trace {name} is not under {TRACES} or {MORE_TRACES}; set DIAG_TRACES")
+        missing(f"the real GPU trace {name} is not in or beside {TRACES}; set DIAG_TRACES")
     return found[0]
 
 

@@ -3,13 +3,15 @@
 import gzip
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
 from diag.recording.instruments.accelerator import is_asynchronous
+from diag.recording.probes.torch_internals import operators_unrecorded
 
 _CALIBRATION_CALLS = 200
 _CALIBRATION_REPEATS = 15
@@ -19,6 +21,19 @@ _CALIBRATION_EVENTS = 5  # t, transpose, as_strided, add_, view
 def new_profiler(device: torch.device, with_stack: bool = False) -> torch.profiler.profile:
     activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.CPU)}
     return torch.profiler.profile(activities=activities, with_stack=with_stack)
+
+
+@contextmanager
+def paused(profiler: torch.profiler.profile, device: torch.device) -> Iterator[None]:
+    """Of the accelerators, only CUDA's tracing can pause. Enter and leave with the device idle."""
+    if device.type == "cuda":
+        profiler.toggle_collection_dynamic(False, [ProfilerActivity.CUDA])
+    try:
+        with operators_unrecorded():
+            yield
+    finally:
+        if device.type == "cuda":
+            profiler.toggle_collection_dynamic(True, [ProfilerActivity.CUDA])
 
 
 def save_trace(profiler: torch.profiler.profile, path: Path) -> None:

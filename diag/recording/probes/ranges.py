@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import nvtx
 import torch
 
+from diag.recording.probes.patching import replace
 from diag.trace import names
 
 # A tenth of record_function's cost, which matters around short kernels.
@@ -51,3 +52,17 @@ def labelled(function: Callable[..., Any], name: str) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return call
+
+
+@contextmanager
+def forward_ranges(model: torch.nn.Module) -> Iterator[None]:
+    """Marks each call of the model from outside its hooks and its forward, on which Dynamo guards."""
+    plain = type(model).__call__
+
+    def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with Range(names.FORWARD) if module is model else nullcontext():
+            return plain(module, *args, **kwargs)
+
+    with ExitStack() as stack:
+        replace(stack, type(model), "__call__", call)
+        yield

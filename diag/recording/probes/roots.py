@@ -23,7 +23,7 @@ _MAX_ROOTS = 32
 
 class RootWatch:
     def __init__(self, wrappers: WrapperProbe, stack: ExitStack) -> None:
-        self.on_call: Callable[[Any], None] = lambda root: None
+        self.on_call: Callable[[Any, tuple[Any, ...]], None] = lambda root, inputs: None
         self._roots: dict[int, Any] = {}
         self._owner = (os.getpid(), threading.get_ident())  # loader workers inherit the hooks
         self._inside = self._discovering = False
@@ -80,7 +80,7 @@ class RootWatch:
         plain = self._original if inherited is getattr(self, "_discoverer", None) else inherited
 
         def call(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if module is root:
+            if module is root or self._discovering:  # this hides the discoverer from others of its class
                 return self._call(plain, module, *args, **kwargs)
             return plain(module, *args, **kwargs)
 
@@ -98,7 +98,7 @@ class RootWatch:
     def _call(self, original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return original(module, *args, **kwargs)
-        leave = self._enter(module)
+        leave = self._enter(module, (*args, *kwargs.values()))
         try:
             return original(module, *args, **kwargs)
         finally:
@@ -109,12 +109,12 @@ class RootWatch:
         wrapper.add_hook(hook)
         stack.callback(wrapper.remove_hook, hook)
 
-    def _enter(self, root: Any) -> Callable[[], None]:
+    def _enter(self, root: Any, inputs: tuple[Any, ...] = ()) -> Callable[[], None]:
         if self._inside or self._owner != (os.getpid(), threading.get_ident()):
             return _nothing
         if self._discovering and len(self._roots) < _MAX_ROOTS:
             self._roots.setdefault(id(root), root)
-        self.on_call(root)
+        self.on_call(root, inputs)
         self._inside, marker = True, self._range
         self._arm(False)
         if marker:

@@ -1,6 +1,8 @@
 """Small things that torch offers only under private names."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,3 +44,16 @@ def turn_off_graph_caches() -> None:
 
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
+
+
+@contextmanager
+def operators_unrecorded() -> Iterator[None]:
+    """A running profiler then hears of no operator or range. Autograd's threads inherit that from this one."""
+    was_enabled = torch.autograd.profiler._is_profiler_enabled
+    torch.autograd.profiler._is_profiler_enabled = False
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+        torch.autograd.profiler._is_profiler_enabled = was_enabled

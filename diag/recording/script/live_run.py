@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,15 +24,20 @@ from diag.recording.probes.probe_set import Probes
 from diag.recording.probes.ranges import Range
 from diag.recording.probes.roots import RootWatch
 from diag.recording.recorder import Recorder
+from diag.recording.script.call_kinds import EVAL, PREFILL
 from diag.recording.simulator.controls import mark_progress
 from diag.results import Setting
 from diag.trace import names
 
 ROUNDS = 10
+MAX_TRACED_STEPS, MAX_STEPS_WITH_STACKS = 64, 12  # while waiting for each kind of step to come round
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and only one can run at a time, so diag stopped measuring. "
     "Turn that profiler off, or give its trace to `diag analyze`."
 )
+
+
+Schedule = Generator[None, str, None]  # each yield waits for the end of one of the user's steps, and is sent its kind
 
 
 class LiveRun:
@@ -45,7 +51,8 @@ class LiveRun:
         self.recorder = Recorder(self.evidence)
         self.probes = Probes(self.recorder)
         self.roots = RootWatch(self.probes.wrappers, self.probes.stack)
-        self.steps_seen = 0
+        self.steps_seen = 0  # of those that the plan counts
+        self._kinds_seen: set[str] = set()
         self.done = False
         self._ours_is_starting = False
         self._schedule = self._stages()
@@ -59,65 +66,90 @@ class LiveRun:
     def restart(self) -> None:
         """What was taken for steps was not."""
         self._schedule.close()
-        self.evidence.rounds_us, self.evidence.timed_steps, self.steps_seen = [], 0, 0
+        evidence = self.evidence
+        evidence.rounds_us, evidence.timed_steps, self.steps_seen = [], 0, 0
+        evidence.round_kinds, evidence.traced_kinds, evidence.kind_counts, self._kinds_seen = [], [], {}, set()
         self._schedule = self._stages()
         self.begin()
 
-    def step(self) -> None:
-        """While the script records a CUDA graph nothing runs, so that is no step."""
-        if not self.done and not accelerator.is_capturing():
-            mark_progress()
-            self.steps_seen += 1
-            try:
-                next(self._schedule)
-            except StopIteration:
-                self.close()
+    def step(self, kind: str = "step", is_extra: bool = False) -> None:
+        """An extra step, such as one of an evaluation pass, is measured and does not use up the plan."""
+        if self.done or accelerator.is_capturing():  # while the script records a CUDA graph nothing runs
+            return
+        mark_progress()
+        self.steps_seen += not is_extra
+        self._kinds_seen.add(kind)
+        try:
+            self._schedule.send(kind)
+        except StopIteration:
+            self.close()
 
-    def _stages(self) -> Generator[None, None, None]:
-        """Each yield waits for the end of one of the user's steps."""
-        evidence, plan = self.evidence, self.plan
+    def _stages(self) -> Schedule:
         self.recorder.phase = Phase.WARM_UP
         with self.probes.watching_graphs(torch.cuda.is_initialized()):
-            for _ in range(plan.warmup):
+            while self.steps_seen < self.plan.warmup:
                 yield
-        evidence.compile_cache = compile_cache_state()
+        self.evidence.compile_cache = compile_cache_state()
         devices = accelerator.devices_in_use()
         self.roots.stop_discovering()
+        yield from self._timed(devices)
+        yield from self._traced(devices)
+        yield from self._with_stacks(devices)
 
+    def _timed(self, devices: list[torch.device]) -> Schedule:
+        evidence, plan = self.evidence, self.plan
         self.recorder.phase = Phase.TIMED
         evidence.steps_per_round = max(plan.timed // ROUNDS, min(plan.timed, 4 if plan.timed >= 16 else 1))
-        for first in range(0, plan.timed, evidence.steps_per_round or 1):
-            steps = min(evidence.steps_per_round, plan.timed - first)
+        while (left := plan.warmup + plan.timed - self.steps_seen) > 0:
+            if len(self._kinds_seen) > 1:
+                evidence.steps_per_round, evidence.sync = 1, "step"
+            kinds = []
             accelerator.synchronize(*devices)
             began = time.perf_counter()
-            for _ in range(steps):
-                yield
+            for _ in range(min(evidence.steps_per_round, left)):
+                kinds.append((yield))
             accelerator.synchronize(*devices)
-            evidence.rounds_us.append((time.perf_counter() - began) / steps * 1e6)
-            evidence.timed_steps += steps
+            if len(set(kinds)) == 1:  # the mean of a mixed round is a time that no step has
+                evidence.rounds_us.append((time.perf_counter() - began) / len(kinds) * 1e6)
+                evidence.round_kinds.append(kinds[0])
+            evidence.timed_steps += len(kinds)
+            evidence.kind_counts = dict(Counter(evidence.kind_counts) + Counter(kinds))
+        if plan.timed and PREFILL in self._kinds_seen - set(evidence.kind_counts):
+            evidence.notes.append("No prefill fell among the timed steps. To measure one, raise --timed.")
         evidence.peak_memory_bytes = accelerator.peak_memory(*devices)
         self.save()
 
-        calibration = profiling.Calibration(devices[0])
+    def _traced(self, devices: list[torch.device]) -> Schedule:
+        evidence, calibration = self.evidence, profiling.Calibration(devices[0])
         self.recorder.phase = Phase.TRACED
         with self._profiling(devices, store.TRACE, with_stack=False):
             with Range(names.PHASE_PREFIX + "discarded"):
                 yield
             accelerator.own_sync(*devices)
-            for done in range(plan.traced):
+            last = self.steps_seen + self.plan.traced
+            while self._wants_more(evidence.traced_kinds, last, max(MAX_TRACED_STEPS, self.plan.traced)):
                 with Range(names.STEP):
-                    yield
-                evidence.trace, evidence.whole_steps = store.TRACE, done + 1
+                    evidence.traced_kinds.append((yield))
+                evidence.trace, evidence.whole_steps = store.TRACE, len(evidence.traced_kinds)
         self._ours_is_starting = True
         evidence.event_cost_ns, evidence.launch_cost_ns = calibration.costs_ns()
         self._ours_is_starting = False
         self.save()
 
-        self.recorder.phase, evidence.observed_steps = Phase.OBSERVED, 1
+    def _with_stacks(self, devices: list[torch.device]) -> Schedule:
+        evidence, last = self.evidence, self.steps_seen + 1
+        self.recorder.phase = Phase.OBSERVED
         watching = self.probes.watching_graphs(devices[0].type == "cuda")
-        with watching, self._profiling(devices, store.STACKS, with_stack=True), Range(names.STEP):
-            yield
-            evidence.stacks = store.STACKS
+        with watching, self._profiling(devices, store.STACKS, with_stack=True):
+            while self._wants_more(evidence.stack_kinds, last, MAX_STEPS_WITH_STACKS):
+                with Range(names.STEP):
+                    evidence.stack_kinds.append((yield))
+                evidence.stacks, evidence.observed_steps = store.STACKS, len(evidence.stack_kinds)
+
+    def _wants_more(self, kinds: list[str], last: int, limit: int) -> bool:
+        """An evaluation pass may be an epoch away, so it is not waited for."""
+        awaited = set(self.evidence.kind_counts) - set(kinds) - {EVAL}
+        return len(kinds) < limit and (self.steps_seen < last or bool(awaited))
 
     @contextmanager
     def _profiling(self, devices: list[torch.device], file: str, with_stack: bool) -> Iterator[None]:

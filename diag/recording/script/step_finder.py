@@ -17,6 +17,7 @@ from diag.recording.instruments.accelerator import is_capturing
 from diag.recording.probes.patching import hide_from_dynamo, wrap
 from diag.recording.probes.torch_internals import unwrapped
 from diag.recording.probes.wrappers import Wrapper
+from diag.recording.script.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
 from diag.recording.script.live_run import LiveRun
 
 
@@ -31,6 +32,10 @@ class StepFinder:
         self._process = os.getpid()
         self._captured_a_step = False
         self._step_graphs: set[int] = set()
+        self._kind = TRAIN  # of the step that is under way
+        self._trained: set[int] = set()
+        self._optimizers: list[int] = []  # those that end a step of their own, as a GAN's two do
+        self._has_run_forward = False  # in this step
         stack = run.probes.stack
         wrap(stack, torch.cuda.CUDAGraph, "capture_end", self._around_capture_end)
         wrap(stack, torch.cuda.CUDAGraph, "replay", self._around_replay)
@@ -62,13 +67,14 @@ class StepFinder:
         else:
             self.run.restart()
 
-    def _step(self) -> None:
+    def _step(self, next_kind: str = TRAIN, is_extra: bool = False) -> None:
         if self.run.done or os.getpid() != self._process:
             return
         if is_capturing():
             self._captured_a_step = True
             return
-        self.run.step()
+        ended, self._kind, self._has_run_forward = self._kind, next_kind, False
+        self.run.step(ended, is_extra)
         if self.run.done:
             self.when_done()
 
@@ -107,24 +113,46 @@ class StepFinder:
             return result
         if not isinstance(self.source, torch.optim.Optimizer):
             self._choose(optimizer, f"one {type(optimizer).__name__}.step()")
-        if optimizer is self.source:
-            self._step()
+        if optimizer is self.source or (self._has_run_forward and self.wanted is None):
+            self._end_training_step(optimizer)
         return result
 
-    def _on_root(self, root: Any) -> None:
+    def _end_training_step(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._optimizers:
+            self._optimizers.append(id(optimizer))
+        number = self._optimizers.index(id(optimizer)) + 1
+        self._kind = TRAIN if number == 1 else f"train (optimizer {number})"
+        self._step(is_extra=optimizer is not self.source)
+
+    def _between_optimizer_steps(self, root: Any) -> None:
+        """An evaluation pass would otherwise be part of the next training step."""
+        is_eval = id(root) in self._trained and evaluates(root)
+        if self._kind == EVAL and (is_eval or trains(root)):
+            self._step(EVAL if is_eval else TRAIN, is_extra=True)
+        elif is_eval and not self._has_run_forward:
+            self._kind = EVAL
+        self._has_run_forward |= trains(root)
+
+    def _on_root(self, root: Any, inputs: tuple[Any, ...]) -> None:
         """A step runs from one call to the next, so it includes the loader and all else between them."""
+        if self.has_optimizer and self.wanted is None and id(root) not in self._trained and _is_training_model(root):
+            self._trained.add(id(root))
+            self.run.roots.follow(root)
         if is_capturing():
             self._captured_a_step |= not self.has_optimizer and (root is self.source or self.source is None)
+        elif isinstance(self.source, torch.optim.Optimizer):
+            self._between_optimizer_steps(root)
         elif root is self.source:
             if not self.has_optimizer or isinstance(root, Wrapper):
-                self._step()
+                self._step(kind_of_call(root, inputs))
         elif self.source is None and self._suits(root):
             self._calls[id(root)] += 1
             if self._calls[id(root)] == 2:  # what is called once is start-up
                 self._stop_searching()
                 self.run.roots.follow(root)
                 self._choose(root, f"from one call of {_name(root)} to the next")
-                self._step()
+                self._kind = kind_of_call(root, inputs)
+                self._step(self._kind)
 
     def _suits(self, root: Any) -> bool:
         if self.wanted not in (None, "module"):
@@ -152,6 +180,10 @@ class StepFinder:
     def _stop_searching(self) -> None:
         if sys.getprofile() == self._on_any_call:
             sys.setprofile(None)
+
+
+def _is_training_model(root: Any) -> bool:
+    return isinstance(root, torch.nn.Module) and trains(root) and next(root.parameters(), None) is not None
 
 
 def _name(root: Any) -> str:

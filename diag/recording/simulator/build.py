@@ -68,7 +68,8 @@ def _compile(toolchain: Toolchain, scratch: Path) -> Path:
     ]
     with ThreadPoolExecutor() as pool:
         list(pool.map(_run_compiler, (common + cuda, common + values)))
-    (output / "libcuda.so").symlink_to(CUDA_LIBRARY)  # for -lcuda
+    for name in ("libcuda.so", "libnvidia-ml.so.1"):  # the first is for -lcuda
+        (output / name).symlink_to(CUDA_LIBRARY)
     return output
 
 

@@ -1,6 +1,7 @@
 """Runs a workload's steps."""
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from diag.recording.instruments.accelerator import devices_in_use, is_asynchronous, own_sync, synchronize
 from diag.recording.probes.ranges import Range
 from diag.recording.simulator.controls import mark_progress
-from diag.recording.targets.workload import Workload
+from diag.recording.targets.workload import Label, Workload
 from diag.trace import names
 
 
@@ -48,12 +49,12 @@ class Loop:
             synchronize(*devices)
             return time.perf_counter() - began
 
-    def run_marked(self, steps: int, name: str = names.STEP) -> None:
+    def run_marked(self, steps: int, name: str = names.STEP, inside: Label = nullcontext) -> None:
         """The same, with a range around each step and around each sync of ours."""
         step, model, marker = self.workload.step, self.workload.model, Range(name)
         with self.workload.grad_mode():
             for inputs in self._next_inputs(steps):
-                with marker:
+                with marker, inside():
                     if self._mark_step:
                         torch.compiler.cudagraph_mark_step_begin()
                     self.result = step(model, inputs)

@@ -1,6 +1,5 @@
 """One backend under measurement, stage by stage, inside its worker."""
 
-import math
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,20 +25,19 @@ from diag.recording.probes.graph_manager import compile_with_graphs
 from diag.recording.probes.lines import find_mover
 from diag.recording.probes.overwrites import OverwriteWatch
 from diag.recording.probes.probe_set import Probes
-from diag.recording.probes.ranges import Range, nvtx_range
+from diag.recording.probes.ranges import Range, forward_ranges, nvtx_range
 from diag.recording.probes.torch_internals import is_convolution, turn_off_graph_caches
-from diag.recording.protocol import TRACE_TURNS, Stage
+from diag.recording.protocol import Stage
 from diag.recording.recorder import Recorder
 from diag.recording.simulator.controls import has_outgrown
 from diag.recording.targets import load_target
 from diag.recording.targets.workload import call_model
 from diag.recording.worker import outputs, timing
 from diag.recording.worker.loop import Loop
+from diag.recording.worker.tracing import DISCARDED, TraceInTurns, steps_to_trace
 from diag.trace import names
 
 SETTLING_CYCLES = 3  # a CUDA graph warms up, records, then replays
-TRACE_S = 0.6
-MIN_TRACED_STEPS, MAX_TRACED_STEPS = 3, 32
 OBSERVED_STEPS = 3
 MAX_RECOMPILING_CYCLES = 10  # past the default limit of 8
 
@@ -100,6 +98,7 @@ class BackendRun:
         self.fingerprint = workload.fingerprint() if self._checks_outputs else 0.0
         evidence.model_at, evidence.cycle = workload.at, len(workload.inputs)
         evidence.notes += workload.notes
+        evidence.generates = workload.generates
         task = "train" if workload.trains else "generate" if workload.generates else "forward"
         evidence.environment |= {"backend": self.job.backend, "inputs": describe_shapes(workload.inputs), "task": task}
         evidence.environment["model"] = type(workload.model).__name__ if workload.modules() else "function"
@@ -180,26 +179,16 @@ class BackendRun:
         if not is_simulated(evidence.device):  # rates and latencies need kernel times
             with self.workload.grad_mode():
                 evidence.metrics, evidence.work_per_step = self.workload.measure(), self.workload.work_per_step
-        self._calibration = profiling.Calibration(self.device)
-        self._tracing, self._untraced, self._turns_left = ExitStack(), self._steps_to_trace(), TRACE_TURNS
-        self._tracing.enter_context(self._recording(store.TRACE, with_stack=False))
+        self.recorder.phase = Phase.TRACED
+        self._tracing = TraceInTurns(self.loop, self.step_s, lambda: self._labelled(with_lines=False))
 
     def trace_turn(self) -> None:
-        """The profiler stays on while backends take turns, so that drift does not pass for a cause."""
-        steps = min(self.loop.whole_cycles(math.ceil(self._untraced / self._turns_left)), self._untraced)
-        if steps and (self._turns_left == TRACE_TURNS or self.step_s < timing.LONG_STEP_S):
-            # The profiler's start-up lands in the first step that it sees, and caches are cold after a turn.
-            self.loop.run_marked(max(timing.steps_to_discard(self.step_s), 1), names.PHASE_PREFIX + "discarded")
-        if steps:
-            with Range(names.PHASE_PREFIX + "trace"):
-                self.loop.run_marked(steps)
-        self._untraced, self._turns_left = self._untraced - steps, self._turns_left - 1
+        self._tracing.take_turn()
         self._end_turn()
 
     def end_trace(self) -> None:
-        self._tracing.close()
-        self.evidence.trace = store.TRACE
-        self.evidence.event_cost_ns, self.evidence.launch_cost_ns = self._calibration.costs_ns()
+        self._tracing.save(Path(self.job.folder, store.TRACE))
+        self.evidence.trace, self.evidence.turns = store.TRACE, self._tracing.turns
 
     def _note_peak_memory(self) -> None:
         evidence = self.evidence
@@ -213,9 +202,6 @@ class BackendRun:
             needed = reserved if fits_by_count else evidence.peak_memory_bytes  # the allocator's blocks leave gaps
             evidence.status, evidence.error = "failed", accelerator.does_not_fit(self.device, needed)
 
-    def _steps_to_trace(self) -> int:
-        return self.loop.whole_cycles(min(max(TRACE_S / self.step_s, MIN_TRACED_STEPS), MAX_TRACED_STEPS))
-
     def observe_graphs(self) -> None:
         if self.evidence.on_gpu or self.probes.graphs.reached_manager:
             self.evidence.observed_steps = self.loop.whole_cycles(OBSERVED_STEPS)
@@ -223,8 +209,11 @@ class BackendRun:
                 self.loop.run(self.evidence.observed_steps)
 
     def stacks(self) -> None:
-        with self._recording(store.STACKS, with_stack=True), Range(names.PHASE_PREFIX + "stacks"):
+        self.recorder.phase = Phase.TRACED
+        profiler = profiling.new_profiler(self.device, with_stack=True)
+        with profiler, self._labelled(with_lines=True), Range(names.PHASE_PREFIX + "stacks"):
             self.loop.run_marked(self.loop.cycle)
+        profiling.save_trace(profiler, Path(self.job.folder, store.STACKS))
         self.evidence.stacks = store.STACKS
         if self.evidence.on_gpu and graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
             self._uncompiled_stacks()
@@ -241,16 +230,11 @@ class BackendRun:
         self.evidence.eager_stacks = store.EAGER_STACKS
 
     @contextmanager
-    def _recording(self, file: str, with_stack: bool) -> Iterator[None]:
-        self.recorder.phase = Phase.TRACED
-        with profiling.new_profiler(self.device, with_stack) as profiler, self._labelled(with_stack):
-            yield
-        profiling.save_trace(profiler, Path(self.job.folder, file))
-
-    @contextmanager
     def _labelled(self, with_lines: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(Range(names.BACKEND_PREFIX + names.safe(self.job.name)))
+            if self.workload.generates:
+                stack.enter_context(forward_ranges(self.workload.model))
             for label in self.workload.labels:
                 stack.enter_context(label())
             stack.enter_context(self.probes.labels(with_lines))
@@ -262,8 +246,8 @@ class BackendRun:
         self.observe_graphs()
         self.recorder.phase = Phase.TRACED
         with nvtx_range(names.CAPTURE), self._labelled(with_lines=False):
-            self.loop.run_marked(1, names.PHASE_PREFIX + "discarded")
-            self.loop.run_marked(self._steps_to_trace())
+            self.loop.run_marked(1, DISCARDED)
+            self.loop.run_marked(steps_to_trace(self.loop, self.step_s))
 
     def find_hazards(self) -> None:
         loop = self.loop

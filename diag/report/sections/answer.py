@@ -13,7 +13,7 @@ from diag.report.blocks import (
     time_cell,
 )
 from diag.report.wording import main_causes, name_cell, place, some_of
-from diag.results import Comparison, Results, Run
+from diag.results import SAME_WITHIN, Comparison, Results, Run
 from diag.units import duration, plural
 
 MAX_HEADLINES = 4
@@ -52,7 +52,8 @@ def _headlines(results: Results) -> Iterator[Block]:
     if stragglers:
         yield from map(Answer, stragglers)
     elif len(measured) <= MAX_HEADLINES:
-        yield from (Answer(_headline(run)) for run in measured)
+        for run in measured:
+            yield from _headlines_of(run)
     elif any("straggler-rank" in spot.codes for run in measured for spot in run.blind_spots):
         fastest, slowest = (duration(pick(run.time_us() or 0 for run in measured)) for pick in (min, max))
         yield Answer(f"{len(measured)} traces, which take from {fastest} to {slowest}")
@@ -60,7 +61,16 @@ def _headlines(results: Results) -> Iterator[Block]:
         yield Answer(f"{len(measured)} ranks, with no straggler among them")
 
 
+def _headlines_of(run: Run) -> Iterator[Block]:
+    if run.step_kind is None:
+        yield Answer(_headline(run))
+    for kind in run.step_kinds:
+        yield Answer(_headline(run.of_kind(kind)), f"{plural(kind.count, 'step')}, {kind.share:.0%} of the time")
+
+
 def _headline(run: Run) -> str:
+    if run.traced and run.traced.is_start_up:
+        return f"{run.name} takes {duration(run.traced.wall_us)} in all, mostly start-up, so it shows no typical step"
     is_whole = run.traced and not run.timing and not run.traced.is_steps
     amount = f"{duration(run.time_us())} of host time" if run.simulated else duration(run.time_us())
     text = f"{run.name} takes {amount} {'in all' if is_whole else 'per step'}"
@@ -75,20 +85,40 @@ def verdict(comparison: Comparison) -> Answer:
     figures = f"{duration(comparison.delta_us, signed=True)} per step"
     if comparison.ci_us:
         figures += ", 95% interval {} to {}".format(*(duration(us, signed=True) for us in comparison.ci_us))
+    if comparison.unlike:
+        return Answer(f"Cannot tell whether {candidate} differs from {baseline}")
+    if comparison.verdict == "same" and not comparison.conclusive and not comparison.simulated:
+        return Answer(f"Cannot tell whether {candidate} differs from {baseline}: the timing is too noisy", figures)
     if comparison.speedup is None:
-        amount = {"faster": "less host time than", "slower": "more host time than", "same": "about the host time of"}
+        amount = {
+            "faster": "less host time than",
+            "slower": "more host time than",
+            "same": "host time that cannot be told from that of",
+        }
         return Answer(f"{candidate} takes {amount[comparison.verdict]} {baseline}", figures)
     if comparison.verdict == "same":
-        return Answer(f"{candidate} is the same as {baseline}, within noise", figures)
+        includes_zero = comparison.ci_us and comparison.ci_us[0] <= 0 <= comparison.ci_us[1]
+        within = "noise" if includes_zero else f"{SAME_WITHIN:.0%}"
+        return Answer(f"{candidate} is the same as {baseline}, within {within}", figures)
     factor = comparison.speedup if comparison.verdict == "faster" else 1 / comparison.speedup
     return Answer(f"{candidate} is {factor:.2f}x {comparison.verdict} than {baseline}", figures)
 
 
 def _comparison(comparison: Comparison, lists_changes: bool) -> Iterator[Block]:
     yield verdict(comparison)
+    if comparison.unlike:
+        yield Paragraph(comparison.unlike, indented=True)
     yield Table(
-        ["change", "cause", "detail"],
-        [[time_cell(cause.delta_us, True), Cell(cause.name), Cell(cause.detail)] for cause in main_causes(comparison)],
+        ["change", "margin", "cause", "detail"],
+        [
+            [
+                time_cell(c.delta_us, True),
+                Cell(f"±{duration(c.margin_us)}" if c.margin_us else ""),
+                Cell(c.name),
+                Cell(c.detail),
+            ]
+            for c in main_causes(comparison)
+        ],
         text_columns=("cause", "detail"),
         flowing_column="detail",
         shows_header=False,

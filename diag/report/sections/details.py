@@ -30,25 +30,30 @@ def briefly_detailed(results: Results) -> list[Run]:
 
 def in_brief(results: Results) -> Iterator[Block]:
     for run in briefly_detailed(results):
-        yield Heading(run.name)
+        yield Heading(_name(run))
         yield from _details(run, is_alone=len(results.runs) == 1)
 
 
 def in_full(results: Results) -> Iterator[Block]:
     for run in detailed_runs(results, FULL_RUNS):
-        yield Heading(f"{run.name} in detail")
+        yield Heading(f"{_name(run)} in detail")
         yield from _details(run, is_alone=len(results.runs) == 1)
+
+
+def _name(run: Run) -> str:
+    return f"{run.name} {run.step_kind}" if run.step_kind else run.name
 
 
 def _details(run: Run, is_alone: bool) -> Iterator[Block]:
     if_alone = Medium.SCREENS if is_alone else Medium.PAGE
+    slowed = "" if run.timing else " (slowed by stacks)"
     yield Facts(facts(run))
     yield from _graph_calls(run)
     yield _transfers(run)
     yield _rows(run, "kernels", run.kernels, TOP_ALONE if is_alone else TOP_AMONG_OTHERS, Medium.SCREENS, is_alone)
     yield _rows(run, "operators", run.operators, TOP_ALONE, if_alone if run.on_gpu else Medium.PAGE)
-    yield _rows(run, "modules (slowed by stacks)", run.modules, TOP_ALONE, if_alone)
-    yield _rows(run, "your lines (slowed by stacks)", run.lines, TOP_ALONE, if_alone)
+    yield _rows(run, f"modules{slowed}", run.modules, TOP_ALONE, if_alone)
+    yield _rows(run, f"your lines{slowed}", run.lines, TOP_ALONE, if_alone)
     yield _ranges(run, if_alone)
     gaps = [[name_cell(g.doing), Cell(g.cause), count_cell(g.step), time_cell(g.duration_us)] for g in run.gaps]
     yield Table(["the host was in", "cause", "step", "time"], gaps, title="longest idle gaps", terminal_rows=TOP_GAPS)

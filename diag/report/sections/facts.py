@@ -29,6 +29,8 @@ def _of_trace(run: Run) -> dict[str, str]:
         found["host thread"] = _amounts(step.host_thread.classes(), step.wall_us)
         queued = f"; {duration(step.queued_us)} of launch time is queued work" if step.queued_us else ""
         found["launches"] = f"{count(step.launches)} per step, for {plural(step.kernels, 'kernel')}{queued}"
+    if step.between_ranges_us > 0.002 * step.wall_us:
+        found["between ranges"] = f"{duration(step.between_ranges_us)} per step (--window range leaves it out)"
     found["phases"] = _amounts(step.phases_us, step.wall_us)
     found["components"] = _amounts(run.components_us, step.wall_us)
     found["traced"] = f"{plural(run.traced.steps, 'step')}, from {run.traced.steps_from}"
@@ -49,6 +51,8 @@ def _throughput(run: Run) -> str:
     ]
     if "first_token_us" in run.metrics:
         rates.append(f"first token after {duration(run.metrics['first_token_us'])}")
+    if "time_per_output_token_us" in run.metrics:
+        rates.append(f"{duration(run.metrics['time_per_output_token_us'])} per output token")
     return ", ".join(rates)
 
 
@@ -56,11 +60,13 @@ def _profiler_overhead(run: Run) -> str:
     step = run.step
     if not (step and run.timing):
         return ""
-    text = f"{duration(step.profiler_cost_us)} per step, already subtracted from host time"
+    text = f"{duration(step.profiler_cost_us)} per step, already taken out"
+    if abs(step.drift_us) > 0.005 * step.wall_us:
+        text += f". So is a change in the machine's pace between timing and tracing, of {duration(abs(step.drift_us))}"
     if step.profiler_in_kernels_us:
         text += f". Kernel time still includes about {duration(step.profiler_in_kernels_us)} of overhead"
     if step.approximate:
-        text += ". The trace and the timing differ by over 10%, so the split is approximate"
+        text += ". The traced steps were unlike the timed ones, so the split is approximate"
     return text
 
 

@@ -46,8 +46,6 @@ def _of_run(results: Results, run: Run) -> Iterator[Block]:
 
 
 def _title(run: Run) -> str:
-    if run.findings and run.step and run.step.approximate and not run.simulated:
-        return f"Findings for {run.name}, measured in a traced step of {duration(run.step.wall_us)}"
     if run.findings:
         return f"Findings for {run.name}"
     if run.bound == "unknown":
@@ -59,6 +57,8 @@ def _title(run: Run) -> str:
 
 def _facts(finding: Finding, run: Run) -> str:
     facts = ["predicted"] if finding.basis == "predicted" else []
+    if finding.step_kind:
+        facts.append(f"in {finding.step_kind} steps")
     if finding.cost_us is not None and finding.cost_us < _NEGLIGIBLE_US:
         facts.append("costs no time here")
     elif finding.cost_us is not None:

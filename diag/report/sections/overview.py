@@ -14,7 +14,7 @@ from diag.report.blocks import (
     count_cell,
     time_cell,
 )
-from diag.report.wording import detailed_runs, main_causes, shown_parts
+from diag.report.wording import detailed_runs, main_causes, shown_parts, with_kinds
 from diag.results import Results, Run
 from diag.units import size
 
@@ -24,7 +24,7 @@ _PART_HEADINGS = {"communication": "exposed comm"}
 
 def overview(results: Results) -> Iterator[Block]:
     label = "backend" if results.command == "profile" else "run"
-    measured = [run for run in results.runs if run.time_us() is not None and not run.simulated]
+    measured = [run for run in with_kinds(results.runs) if run.time_us() is not None and not run.simulated]
     yield from bars(results, Medium.PAGE)
     yield _split(label, measured)
     yield from bars(results, Medium.TERMINAL)
@@ -32,7 +32,7 @@ def overview(results: Results) -> Iterator[Block]:
 
 
 def bars(results: Results, medium: Medium = Medium.PAGE) -> Iterator[Block]:
-    runs = [run for run in results.runs if not run.simulated]
+    runs = [run for run in with_kinds(results.runs) if not run.simulated]
     if drawn := charts.stacked(runs):
         if medium == Medium.PAGE:
             yield Heading("Where a step goes", media=medium)

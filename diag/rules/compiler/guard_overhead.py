@@ -1,6 +1,6 @@
 from diag.analysis.predict import Remedy
 from diag.evidence import Probe
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import duration
@@ -21,6 +21,7 @@ def find(data: RunData) -> Verdicts:
     steps, step, evidence = data.timed_work, data.step, data.evidence
     guards = steps.attribution.host_thread["guards"]
     cost_us = data.exposed_us(guards)
+    yield Magnitude(steps.host_us(guards))
     if steps.host_us(guards) > 0.01 * steps.wall_us:
         yield Remedy("guards", "Skip guards and prologues", "All of the checks go.", guards)
     if cost_us > GUARD_SHARE * step.wall_us:

@@ -4,7 +4,7 @@ from diag.analysis.steps import Steps
 from diag.evidence import SignalKind
 from diag.results import Finding
 from diag.rules.cuda_graphs.misses import miss_signals, observed_or_predicted, require_graph_evidence
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import count
 
@@ -21,6 +21,8 @@ def find(data: RunData) -> Verdicts:
     message = "Part of the region runs outside its CUDA graphs"
     yield from observed_or_predicted(RULE, data, SignalKind.GRAPH_PARTITION, message)
     steps = data.traced or data.stacks
+    if steps:
+        yield Magnitude(steps.per_step(ungraphed_kernels(steps).sum()))
     # A miss that torch reported is the cause of these kernels, and has its own finding, line and fix.
     if steps and graphed_share(steps) > 0 and not is_graphed(steps) and not miss_signals(data):
         yield _kernels_outside(data, steps)

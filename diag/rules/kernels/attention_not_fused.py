@@ -4,7 +4,7 @@ import numpy as np
 
 from diag.analysis.intervals import Intervals
 from diag.analysis.steps import Steps
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.names import OpKind, Role
@@ -40,6 +40,7 @@ def find(data: RunData) -> Verdicts:
             return
         whole = Intervals.of(kernels.start[before], kernels.end[after])
         between = Intervals.of(kernels.end[before], kernels.start[after])
+    yield Magnitude(steps.per_step(len(middles)))
     running = steps.attribution.parts["kernel"]
     total_us = steps.device_us(whole & running)
     if total_us > ATTENTION_SHARE * steps.wall_us:

@@ -1,5 +1,5 @@
 from diag.analysis.intervals import Intervals
-from diag.rules.rule import Blind, Rule, Verdicts
+from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.units import duration
@@ -22,6 +22,7 @@ def find(data: RunData) -> Verdicts:
         return
     ops = steps.view.ops
     plain = steps.view.timeline.names_where(names.FP32_MATMUL)[ops.name]
+    yield Magnitude(steps.per_step((plain & (steps.op_step >= 0)).sum()))
     spent_us = steps.device_us(Intervals.of(ops.start[plain], ops.end[plain]))
     if spent_us > TF32_SHARE * steps.wall_us and "AMD" not in (steps.view.device.name or ""):
         overridden = data.evidence.environment.get("NVIDIA_TF32_OVERRIDE") == "0"

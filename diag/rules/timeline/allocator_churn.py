@@ -1,6 +1,6 @@
 import numpy as np
 
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import count
@@ -23,6 +23,7 @@ def find(data: RunData) -> Verdicts:
     allocating, freeing = (steps.typical.marker_of(view.host.start[calls]) for calls in (allocations, frees))
     if len(np.intersect1d(allocating, freeing)) < max(2, len(steps.typical) / 2):
         return
+    yield Magnitude(steps.per_step(len(frees)))
     cost_us = steps.device_us(view.time_in(Role.ALLOCATE, Role.FREE) & steps.attribution.avoidable_idle())
     if cost_us > CHURN_SHARE * steps.wall_us:
         message = (

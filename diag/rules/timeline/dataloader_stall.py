@@ -2,7 +2,7 @@ import math
 
 from diag.analysis.predict import Remedy
 from diag.analysis.steps import Steps
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.trace.timeline import Ints
@@ -18,6 +18,7 @@ LOADER_SHARE = 0.05
 
 def find(data: RunData) -> Verdicts:
     steps, step = data.timed_work, data.step
+    yield Magnitude(step.host_thread.dataloader_us)
     if not step.host.dataloader_us:
         data.require_operators()  # the loader's ranges come with them
     if step.host.dataloader_us <= LOADER_SHARE * step.wall_us:

@@ -1,4 +1,4 @@
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.rules.timeline.idle import HOST_CLASSES, host_fix, idle_us, is_mostly_idle
 from diag.units import duration
@@ -13,6 +13,7 @@ RULE = Rule(
 
 def find(data: RunData) -> Verdicts:
     steps, step, (launch_us, host_us) = data.steps, data.step, idle_us(data)
+    yield Magnitude(launch_us + host_us)
     if not is_mostly_idle(data) or launch_us >= host_us:
         return
     classes = step.host.classes()

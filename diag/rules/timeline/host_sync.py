@@ -7,7 +7,7 @@ from diag.analysis.predict import Remedy
 from diag.analysis.rollups import phase_times
 from diag.analysis.stacks import lines_of
 from diag.analysis.steps import Steps
-from diag.rules.rule import Blind, Rule, Verdicts
+from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import NOTHING_TIMED, RunData
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
@@ -37,6 +37,7 @@ def _timed(data: RunData) -> Verdicts:
     data.require_launch_calls(steps)
     if not len(syncs := user_syncs(steps)):
         return
+    yield Magnitude(steps.per_step(len(syncs)))
     view, costs = steps.view, sync_costs_ns(steps, syncs)
     wall_us = steps.wall_us - steps.host_us(steps.warm_up)
     if steps.per_step(costs.sum()) / 1e3 <= SYNC_SHARE * wall_us:

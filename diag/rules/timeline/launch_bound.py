@@ -1,4 +1,4 @@
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.rules.timeline.idle import host_fix, idle_us, is_mostly_idle
 from diag.units import count, duration
@@ -14,6 +14,7 @@ RULE = Rule(
 def find(data: RunData) -> Verdicts:
     data.require_launch_calls(data.gpu_work)
     step, (launch_us, host_us) = data.step, idle_us(data)
+    yield Magnitude(launch_us + host_us)
     if is_mostly_idle(data) and launch_us >= host_us:
         message = (
             f"The GPU waits for launches and the host for {(launch_us + host_us) / step.wall_us:.0%} of the step: "

@@ -2,7 +2,7 @@ import numpy as np
 
 from diag.analysis.intervals import Intervals
 from diag.analysis.steps import Steps
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.timeline import Ints
@@ -24,6 +24,7 @@ def find(data: RunData) -> Verdicts:
     if not len(rows := _pageable(steps)):
         return
     copies = steps.view.ops.take(rows)
+    yield Magnitude(steps.per_step(copies.n_bytes.sum()))
     cost_us = steps.device_us(Intervals.of(copies.start, copies.end) & steps.attribution.parts["memory"])
     if cost_us > COPY_SHARE * steps.wall_us:
         amount = size(steps.per_step(copies.n_bytes.sum()))

@@ -1,5 +1,6 @@
 import numpy as np
 
+from diag.analysis.start_up import start_up_time
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration, plural
@@ -7,13 +8,20 @@ from diag.units import duration, plural
 RULE = Rule(
     code="warmup-in-trace",
     meaning="Compilation, module loading or the profiler's own start-up falls inside the traced steps.",
-    evidence="Over 5% of a step. Such steps are kept out of the typical step where others remain.",
+    evidence="Over 5% of a step. Such steps are kept out of the typical step where others remain. "
+    "A lone window that is over half start-up gets no other verdict.",
     fix="Run a few steps before recording, as with torch.profiler.schedule(warmup=...).",
 )
 
 
 def find(data: RunData) -> Verdicts:
     steps = data.steps
+    if data.is_start_up:
+        compiling_us = steps.device_us(steps.attribution.host_thread["compile"])
+        of_it = f" {duration(compiling_us)} of it is marked as compilation or module loading." if compiling_us else ""
+        share = steps.device_us(start_up_time(steps)) / steps.wall_us
+        yield RULE.finding(f"{share:.0%} of the window is start-up, so it says nothing of a steady step.{of_it}")
+        return
     if not steps.is_warm_up.any():
         return
     windows = steps.windows.take(np.flatnonzero(steps.is_warm_up))

@@ -1,0 +1,38 @@
+"""Remarks on a trace and its steps that are no findings."""
+
+import numpy as np
+
+from diag.analysis.steps import FAR_LONGER, Steps
+from diag.evidence import Evidence
+from diag.trace.names import Role
+from diag.units import duration, plural
+
+
+def notes_on(steps: Steps, evidence: Evidence) -> list[str]:
+    view, timeline = steps.view, steps.view.timeline
+    notes = [*timeline.notes, *filter(None, [steps.windows.note])]
+    early = view.launch_start - view.ops.start
+    if (early > 0).any():
+        notes.append(
+            f"Clock skew: {plural(int((early > 0).sum()), 'device operation')} began before the launch call, by up to "
+            f"{duration(early.max() / 1e3)}. No launch time is counted for those."
+        )
+    if steps.drains_backlog.any() and not steps.drains_backlog.all():
+        numbers = ", ".join(str(step + 1) for step in np.flatnonzero(steps.drains_backlog)[:5])
+        notes.append(f"Step {numbers} finishes work that was launched earlier, so it is not counted as typical.")
+    walls = steps.windows.end - steps.windows.start
+    left_out = ~np.isin(steps.windows.start, steps.typical.start) & ~steps.is_warm_up & ~steps.drains_backlog
+    if (long := walls[left_out & (walls > FAR_LONGER * steps.wall_us * 1e3)]).size:
+        notes.append(
+            f"The typical step leaves out {plural(long.size, 'far longer step')}, of up to "
+            f"{duration(long.max() / 1e3)}. Work that comes only now and then, such as a checkpoint, is not diagnosed."
+        )
+    if len(view.events(Role.FRAME)):
+        notes.append("The trace was recorded with stacks, which can nearly double host time.")
+    if view.is_asynchronous and not (timeline.has_operators or evidence.is_live):
+        notes.append("The trace has no operator events, so its host time cannot be split into Python and dispatch.")
+    if not view.is_asynchronous and not timeline.has_operators:
+        notes.append("The trace holds no kernels and no operators, so it cannot show where a step's time goes.")
+    elif not view.is_asynchronous and timeline.machine_has_gpu and not (evidence.is_live or view.unseen_device):
+        notes.append("No GPU activity was recorded. If the model ran on a GPU, 'kernel' here is only launch cost.")
+    return notes

@@ -1,0 +1,51 @@
+"""Runs whose steps come in kinds: each kind is diagnosed as a run of its own, and kept inside the whole."""
+
+from msgspec.structs import replace
+
+from diag.evidence import Evidence
+from diag.results import Run, StepKind
+from diag.rules.apply import ordered
+from diag.rules.catalogue import CATALOGUE
+
+
+def of_kind(evidence: Evidence, name: str) -> Evidence:
+    rounds = zip(evidence.rounds_us, evidence.round_kinds, strict=False)
+    return replace(evidence, rounds_us=[us for us, kind in rounds if kind == name])
+
+
+def without_signals(evidence: Evidence) -> Evidence:
+    return replace(evidence, signals=[], graph_calls=[], outputs=None, work_per_step={})
+
+
+def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str | None) -> None:
+    """The other kinds' findings join the run's, so that a gate sees them."""
+    total_us = sum(counts[name] * (kind.time_us() or 0) for name, kind in kinds.items()) or 1
+    run.step_kind = main
+    run.step_kinds = [
+        StepKind(
+            name=name,
+            count=counts[name],
+            wall_us=kind.time_us() or 0,
+            share=counts[name] * (kind.time_us() or 0) / total_us,
+            timing=kind.timing,
+            traced=kind.traced,
+            step=kind.step,
+            bound=kind.bound,
+            findings=[finding for finding in kind.findings if CATALOGUE[finding.code].family != "Trust"],
+            magnitudes=kind.magnitudes,
+            kernels=kind.kernels,
+        )
+        for name, kind in kinds.items()
+    ]
+    own = [replace(f, step_kind=main) if f.cost_us is not None else f for f in run.findings]
+    known = {(finding.code, finding.file, finding.line) for finding in own}
+    # Inside generate() the lines are known only for the whole request, so there a code that it has says enough.
+    more = [
+        replace(finding, step_kind=kind.name)
+        for kind in run.step_kinds
+        if kind.name != main
+        for finding in kind.findings
+        if (finding.cost_us is not None or (finding.code, finding.file, finding.line) not in known)
+        and (main is not None or not run.has(finding.code))
+    ]
+    run.findings = ordered([*own, *more])

@@ -1,0 +1,1 @@
+"""Findings about a job of several processes."""

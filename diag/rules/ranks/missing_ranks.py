@@ -1,0 +1,28 @@
+from itertools import groupby
+
+from diag.results import Finding, Run
+from diag.rules.rule import Blind, Rule
+
+RULE = Rule(
+    code="missing-ranks",
+    meaning="Some ranks of the job have no trace here, and the rank that the others wait for may be one of them.",
+    evidence="The world size that the traces record, beside the ranks that could be read.",
+    fix="Add the other ranks' traces. If only some ranks profile, let them all.",
+)
+
+
+def missing_ranks(runs: list[Run]) -> Finding | None:
+    world = max((run.world_size or 0 for run in runs), default=0)
+    if not world:
+        raise Blind("the traces do not record the world size")
+    present = {run.rank for run in runs if run.step}
+    absent = [rank for rank in range(min(world, 2**20)) if rank not in present]
+    if not absent:
+        return None
+    which = f"Rank {absent[0]} is" if len(absent) == 1 else f"Ranks {_in_spans(absent)} are"
+    return RULE.finding(f"{which} missing, of a world of {world}.")
+
+
+def _in_spans(ranks: list[int]) -> str:
+    spans = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{span[0]} to {span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans)
