@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from diag.results import SCHEMA_VERSION, Outputs, Recommendation, Setting, Status, Trial
+from diag.results import SCHEMA_VERSION, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
 
 
 class Location(Struct, frozen=True, kw_only=True):
@@ -50,6 +50,8 @@ class Probe(str, Enum):
     GRAPH_HAZARDS = "CUDA-graph hazards"
     MOVED_PARAMETERS = "the line that moves a parameter"
     CPP_KERNELS = "Inductor's C++ kernels"
+    FUSED_KERNELS = "what is inside fused kernels"
+    MEMORY = "what parameters and optimizers hold"
     SOURCE_LINES = "source lines"
     THUNDER_PROLOGUE = "Thunder's prologue"
     THUNDER_MISSES = "Thunder's cache misses"
@@ -145,6 +147,11 @@ class Evidence(Struct, kw_only=True):
     thunder_prologue: bool = False  # the guards are thunder.jit's, and not Dynamo's
     outputs: Outputs | None = None
     peak_memory_bytes: int | None = None
+    memory: Memory | None = None
+    measured_peaks: dict[str, float] = {}  # a CPU's
+    stated_peaks: str | None = None  # as in --peaks
+    fused_kernels: dict[str, FusedKernel] = {}
+    set_at: dict[str, Location] = {}  # where the user's code last changed a setting of the process
     fits: bool | None = None  # in the simulated GPU's memory
     metrics: dict[str, float] = {}
     work_per_step: dict[str, float] = {}  # samples, tokens or iterations

@@ -57,3 +57,56 @@ def is_simulated(device_name: str | None) -> bool:
 
 def _plain(text: str) -> str:
     return re.sub(r"[\s_-]", "", text.lower())
+
+
+BANDWIDTH = "bandwidth"
+PEAK_NAMES = ("float64", "float32", "tf32", "float16", "bfloat16", "float8", BANDWIDTH)
+Peaks = dict[str, float]  # FLOP/s by dtype, and bytes/s
+# Dense TFLOP/s and GB/s, in the order of PEAK_NAMES, for the first pattern that a device's name matches.
+# docs/kernels.md gives the sources. Data sheets often lead with sparse figures, which are twice these.
+_PEAKS: dict[str, tuple[float | None, ...]] = {
+    r"V100-(SXM|DGXS)": (7.8, 15.7, None, 125, None, None, 900),
+    r"V100-PCIE": (7, 14, None, 112, None, None, 900),
+    r"\bT4\b": (None, 8.1, None, 65, None, None, 320),
+    r"A100-SXM4-80GB": (19.5, 19.5, 156, 312, 312, None, 2039),
+    r"A100 80GB PCIe": (19.5, 19.5, 156, 312, 312, None, 1935),
+    r"A100-(SXM4|PCIE)-40GB": (19.5, 19.5, 156, 312, 312, None, 1555),
+    r"\bA10\b": (None, 31.2, 62.5, 125, 125, None, 600),
+    r"\bL4\b": (None, 30.3, 60, 121, 121, 242.5, 300),
+    r"\bL40S\b": (None, 91.6, 183, 362, 362, 733, 864),
+    r"H100 PCIe": (51, 51, 378, 756, 756, 1513, 2000),
+    r"H100 NVL": (60, 60, 417.5, 835.5, 835.5, 1670.5, 3900),
+    r"H100 80GB HBM3": (67, 67, 494.7, 989.4, 989.4, 1978.9, 3350),
+    r"\bH200$": (67, 67, 494.7, 989.4, 989.4, 1978.9, 4800),
+    r"\bB200\b": (37, 75, 1125, 2250, 2250, 4500, 7700),
+    r"RTX 3060$": (None, 12.7, 12.7, 25.5, 25.5, None, 360),
+    r"RTX 3090$": (None, 35.6, 35.6, 71, 71, None, 936),
+    r"RTX 4090$": (None, 82.6, 82.6, 165.2, 165.2, 330.3, 1008),
+    r"RTX 5080$": (None, 56.3, 56.3, 112.6, 112.6, 225.1, 960),
+    r"RTX 5090$": (None, 104.8, 104.8, 209.5, 209.5, 419, 1792),
+    r"MI300X": (163.4, 163.4, 653.7, 1307.4, 1307.4, 2614.9, 5300),
+}
+
+
+def published_peaks(device_name: str | None) -> Peaks:
+    """Empty for a device that is not in the table, and for a slice of one."""
+    name = (device_name or "").removesuffix(SIMULATED_MARK)
+    row = next((row for pattern, row in _PEAKS.items() if re.search(pattern, name) and "MIG" not in name), ())
+    return {key: _in_base_units(key, rate) for key, rate in zip(PEAK_NAMES, row, strict=False) if rate}
+
+
+def parse_peaks(text: str | None) -> Peaks:
+    """From such words as `bfloat16=989,bandwidth=3350`, in TFLOP/s and GB/s."""
+    peaks = {}
+    for item in filter(None, (text or "").split(",")):
+        key, _, rate = map(str.strip, item.partition("="))
+        if key not in PEAK_NAMES:
+            raise DiagError(f"Unknown peak '{key}'. {suggest(key, PEAK_NAMES)}")
+        if not (re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", rate) and float(rate)):
+            raise DiagError(f"The peak {key} needs a number above zero, as in bfloat16=989,bandwidth=3350.")
+        peaks[key] = _in_base_units(key, float(rate))
+    return peaks
+
+
+def _in_base_units(key: str, rate: float) -> float:
+    return rate * (1e9 if key == BANDWIDTH else 1e12)

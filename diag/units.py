@@ -44,3 +44,10 @@ def shorten(text: str, width: int) -> str:
 def kernel_label(name: str, width: int = 60) -> str:
     """A kernel's name without the namespaces that every one of torch's kernels shares."""
     return shorten(re.sub(r"^void |at::native::|\(anonymous namespace\)::|<unnamed>::", "", name), width)
+
+
+def flops(amount: float | None) -> str:
+    if not amount:
+        return "-"
+    scale, prefix = next((pair for pair in ((1e12, "T"), (1e9, "G"), (1e6, "M")) if amount >= pair[0]), (1e3, "k"))
+    return f"{count(amount / scale)} {prefix}FLOP"

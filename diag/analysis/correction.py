@@ -144,7 +144,8 @@ def _warped(steps: Steps, targets: list[_Target], pace: float) -> tuple[Steps, f
     def moved(table: Spans) -> Spans:
         return replace(table, start=on_new_clock(table.start), end=on_new_clock(table.end))
 
-    timeline = replace(view.timeline, host=moved(host), ops=moved(ops))
+    allocations = replace(view.timeline.allocations, start=on_new_clock(view.timeline.allocations.start))
+    timeline = replace(view.timeline, host=moved(host), ops=moved(ops), allocations=allocations)
     new_view = DeviceView(timeline, view.device, moved(view.ops))
     markers: dict[str, Any] = {
         name: on_new_clock(getattr(steps.windows, name)) for name in ("marker_start", "marker_end", "range_start")

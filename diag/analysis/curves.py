@@ -4,9 +4,10 @@ from collections import defaultdict
 from itertools import combinations, pairwise
 
 from diag.analysis.stats import difference_of_medians
-from diag.results import Cell, Crossing, Curve, Run
+from diag.results import Cell, Crossing, Curve, MemoryGrowth, Run
 
 Measured = tuple[Cell, Run]
+USABLE_SHARE = 0.92  # of a GPU's memory: the CUDA context and the allocator's gaps take the rest
 _DEVICE_PARTS = ("kernel", "memory", "communication")
 
 
@@ -71,3 +72,38 @@ def _floor(runs: dict[int, Run]) -> tuple[float | None, str]:
     at_least = min(first.step.host_us, first_us) if first.step else 0
     fastest_us = min(run.time_us() or first_us for run in runs.values())
     return min(max(first_us - slope * small, at_least), fastest_us), f"a rough fit through batches {small} and {large}"
+
+
+def memory_growth(cells: list[Measured]) -> list[MemoryGrowth]:
+    lines: dict[tuple[int | None, str | None, str], dict[int, Run]] = defaultdict(dict)
+    for cell, run in cells:
+        if cell.batch_size and run.peak_memory_bytes:
+            lines[cell.seq_len, cell.dtype, cell.backend][cell.batch_size] = run
+    found = []
+    for (seq_len, dtype, backend), runs in lines.items():
+        if len(runs) < 2:
+            continue
+        small, large = sorted(runs)[-2:]  # at a small batch the peak may lie in the optimizer's step instead
+        low, high = (runs[size].peak_memory_bytes or 0 for size in (small, large))
+        each = max((high - low) / (large - small), 0)
+        capacity = max(run.memory.capacity_bytes or 0 if run.memory else 0 for run in runs.values())
+        room = USABLE_SHARE * capacity - (high - each * large)
+        found.append(
+            MemoryGrowth(
+                backend=backend,
+                seq_len=seq_len,
+                dtype=dtype,
+                fixed_bytes=high - each * large,
+                bytes_per_sample=each,
+                largest_batch=int(room / each) if each and room > 0 else None,
+            )
+        )
+    return found
+
+
+def add_dtype_speedups(cells: list[Cell]) -> None:
+    timed = [cell for cell in cells if cell.step_us and not cell.simulated]
+    first = {(c.batch_size, c.seq_len, c.backend): c.step_us for c in timed if c.dtype == cells[0].dtype}
+    for cell in timed if len({cell.dtype for cell in cells}) > 1 else ():
+        if (first_us := first.get((cell.batch_size, cell.seq_len, cell.backend))) and cell.step_us:
+            cell.dtype_speedup = first_us / cell.step_us

@@ -11,7 +11,7 @@ from diag.analysis.replay import STALL_NS, Program
 from diag.analysis.start_up import START_UP_SHARE, is_mostly_start_up
 from diag.analysis.steps import Steps, busy_us
 from diag.results import SAME_WITHIN, Prediction, Step
-from diag.trace.names import Role
+from diag.trace.names import PAGEABLE_COPY, Role
 from diag.trace.timeline import Ints
 
 MAX_UNKNOWN_SHARE = 0.2
@@ -43,7 +43,9 @@ class Remedy:
     assumes: str = ""
     host_work: Intervals = field(default_factory=Intervals.of)
     syncs: Ints | None = None
+    saves_us: tuple[float, float] | None = None  # for a change to the device's own work: at least, and at most
     may_stay: bool = False  # overlapped work can still limit the step from another process
+    frees_host: bool = False  # the host was held up by that same work
     may_fuse: bool = False  # kernels can merge, which lowers the floor itself
     file: str | None = None
     line: int | None = None
@@ -64,12 +66,17 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
     if reason := _why_not(steps, step, replayed_us):
         return Forecast(replayed_us=replayed_us, note=f"No prediction: {reason}.")
     scale = now_us / step.wall_us
-    floor_us = min(busy_us(step) if view.is_asynchronous else (step.wall_us - step.host_us) * scale, now_us)
+    floor_us = min(
+        busy_us(step) - _pageable_us(steps) if view.is_asynchronous else (step.wall_us - step.host_us) * scale, now_us
+    )
     unchanged_us = replayed_us or step.wall_us
     noise_us = abs(step.residual_us) / 2 + SAME_WITHIN * now_us
 
     predictions = []
     for remedy in remedies:
+        if remedy.saves_us:
+            predictions.append(_with_less_device_work(remedy, step, now_us, view.is_asynchronous))
+            continue
         if program:
             changed = program.without(remedy.host_work)
             changed = changed if remedy.syncs is None else changed.without_syncs(remedy.syncs)
@@ -85,6 +92,21 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
     if program and view.is_cuda and not is_graphed(steps):
         predictions.append(_with_graphs(steps, program, now_us, floor_us))
     return Forecast(sorted(predictions, key=lambda prediction: -prediction.gain_us), floor_us, replayed_us)
+
+
+def _with_less_device_work(remedy: Remedy, step: Step, now_us: float, is_asynchronous: bool) -> Prediction:
+    """Shorter kernels gain nothing once the host cannot keep up with them."""
+    assert remedy.saves_us
+    thread = step.host_thread
+    host_us = sum(thread.classes().values()) - thread.waiting_us if is_asynchronous and not remedy.frees_host else 0
+    high_us, low_us = (min(max(now_us - saved_us, host_us), now_us) for saved_us in remedy.saves_us)
+    return _prediction(remedy, now_us, (low_us + high_us) / 2, low_us, high_us)
+
+
+def _pageable_us(steps: Steps) -> float:
+    """Such a copy runs at the host's pace, so its time is not the work's own."""
+    ops = steps.view.ops.take(steps.view.timeline.names_where(PAGEABLE_COPY)[steps.view.ops.name])
+    return steps.device_us(Intervals.of(ops.start, ops.end) & steps.attribution.parts["memory"])
 
 
 def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:

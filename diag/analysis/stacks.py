@@ -17,6 +17,7 @@ _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     *("accelerate", "apex", "datasets", "deepspeed", "diag", "diffusers", "einops", "flash_attn", "lightning"),
     *("numpy", "nvtx", "peft", "pytorch_lightning", "sglang", "thunder", "timm", "torch", "torchao", "torchaudio"),
     *("torchvision", "tqdm", "transformers", "triton", "typing_extensions", "vllm", "xformers"),
+    *("PIL", "cv2", "pandas", "scipy", "sklearn", "tokenizers", "huggingface_hub", "tensorboard", "wandb", "megatron"),
 }
 _INSTALLED = re.compile(r"(site|dist)-packages|torchinductor|[\\/]lib[\\/]python\d|^<")
 
@@ -50,18 +51,21 @@ def owners(view: DeviceView, events: Ints, spans: Ints) -> Ints:
     lost = np.flatnonzero(found < 0)
     if not (view.is_asynchronous and len(lost) and len(spans)):
         return found
-    nodes = backward_nodes(view)
-    node = view.enclosing(events[lost], nodes)
-    lost, node = lost[node >= 0], node[node >= 0]
-    forward, backward = view.timeline.autograd_links
-    forward_of = dict(zip(view.enclosing(backward, nodes).tolist(), forward.tolist(), strict=True))
-    origin = np.array([forward_of.get(each, -1) for each in node.tolist()], dtype=np.int64)
+    origin = forward_origins(view, events[lost])
     found[lost[origin >= 0]] = view.enclosing(origin[origin >= 0], spans)
+    lost = lost[view.enclosing(events[lost], backward_nodes(view)) >= 0]
     lost = lost[found[lost] < 0]
     waiting = spans[view.host.thread[spans] == np.bincount(view.host.thread[spans]).argmax()]
     around = innermost(view.host.start[waiting], view.host.end[waiting], view.host.start[events[lost]])
     found[lost] = np.append(waiting, -1)[around]
     return found
+
+
+def forward_origins(view: DeviceView, events: Ints) -> Ints:
+    """For each event of a backward pass, the forward operator that it differentiates. Otherwise -1."""
+    nodes, (forward, backward) = backward_nodes(view), view.timeline.autograd_links
+    forward_of = dict(zip(view.enclosing(backward, nodes).tolist(), forward.tolist(), strict=True)) | {-1: -1}
+    return np.array([forward_of.get(node, -1) for node in view.enclosing(events, nodes).tolist()], dtype=np.int64)
 
 
 def lines_of(view: DeviceView, events: Ints) -> list[tuple[str, int] | None]:

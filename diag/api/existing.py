@@ -14,6 +14,7 @@ from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
 from diag.diagnose.traces import Progress, diagnose_traces, make_names_distinct
 from diag.errors import DiagError
+from diag.gpus import parse_peaks
 from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.store import PathLike
@@ -56,15 +57,17 @@ def analyze(
     out: PathLike | None = None,
     nsys: str | None = None,
     memory_budget_gb: float | None = None,
+    peaks: str | None = None,
     progress: Progress | None = None,
 ) -> Results:
     """Diagnose traces, folders of ranks, or a saved run. With several `step` names, the ranges are compared."""
     if not paths:
         raise DiagError("Give a trace, a folder of traces or a run folder.")
     store.check_free(out)
+    parse_peaks(peaks)
     budget = None if memory_budget_gb is None else int(memory_budget_gb * 1e9)
     results = _diagnose(
-        [_path(path) for path in paths], ReadOptions(step_choices(step, steps, window), nsys, budget), progress
+        [_path(path) for path in paths], ReadOptions(step_choices(step, steps, window), nsys, budget, peaks), progress
     )
     return publish(results, store.new_folder(out, "")) if out else results
 
@@ -81,7 +84,7 @@ def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None
     if (folder / store.MANIFEST).exists() and (path.is_dir() or path.name == store.RESULTS):
         if len(options.choices) > 1:
             raise DiagError("Ranges are compared within one trace. Give the trace file, not the run folder.")
-        results = diagnose_folder(folder, options.choices[0])
+        results = diagnose_folder(folder, options.choices[0], options.peaks)
     else:
         results = store.load_results(path)
         traces = list(dict.fromkeys(folder / run.trace for run in results.runs if run.trace))
@@ -89,7 +92,7 @@ def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None
             results.command == "analyze"
             and traces
             and all(trace.exists() for trace in traces)
-            and options.choices != (StepChoice(),)
+            and (options.choices != (StepChoice(),) or options.peaks)
         ):
             return diagnose_traces(traces, options, progress)
         results.notes.append("These are saved results, shown as they were: no raw evidence lies beside them.")

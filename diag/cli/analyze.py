@@ -17,6 +17,7 @@ from diag.cli import options, output
     metavar="GB",
     help="For reading files in parallel.  [default: half of what is free]",
 )
+@options.peaks_option
 @options.output_options
 def command(paths: tuple[str, ...], as_json: bool, fail_on: list[str], **settings: Any) -> int:
     """Diagnose torch.profiler JSON, nsys exports and reports, folders of ranks, or a saved run."""

@@ -52,6 +52,9 @@ backends_option = click.option(
 simulate_option = click.option(
     "--simulate", metavar="GPU", help=f"Run on a simulated GPU: {', '.join(GPUS)}. 2xa100 gives two."
 )
+peaks_option = click.option(
+    "--peaks", metavar="NAME=N,...", help="The device's TFLOP/s and GB/s, as in bfloat16=989,bandwidth=3350."
+)
 shape_options = _all(
     click.option("--batch-size", type=POSITIVE, metavar="N"),
     click.option("--seq-len", type=POSITIVE, metavar="N"),
@@ -93,6 +96,7 @@ sync_options = _all(
 )
 timing_options = _all(
     sync_options,
+    peaks_option,
     click.option("--schedule", type=click.Choice(CHOICES["schedule"]), help="[default: interleaved]"),
     click.option("--rounds", type=POSITIVE, metavar="N", help="Timing rounds.  [default: until the verdict settles]"),
 )

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from diag import __version__, store
 from diag.analysis.compare import compare_runs
+from diag.analysis.waiting import add_waiting
 from diag.invocation import command_line
 from diag.results import Comparison, Results, Run
 from diag.rules.apply import add_blind_spot, ordered
 from diag.rules.kernels import slower_kernel
-from diag.rules.ranks import missing_ranks
+from diag.rules.ranks import missing_ranks, slow_collective
 from diag.rules.rule import Blind
 from diag.rules.run_data import NO_KERNEL_TIMES
 from diag.rules.timeline import straggler_rank
@@ -78,8 +79,11 @@ def add_straggler(ranks: list[RankWait]) -> None:
     if len(ranks) < 2:
         return
     code = straggler_rank.RULE.code
+    add_waiting([rank.run for rank in ranks], [rank.calls for rank in ranks])
     for rank in ranks:
         _forget_blind_spot(rank.run, code)
+        if slow_collective.is_only_waiting(rank.run):
+            rank.run.findings = [finding for finding in rank.run.findings if finding.code != slow_collective.RULE.code]
     try:
         if found := straggler_rank.straggler(ranks):
             run, finding = found

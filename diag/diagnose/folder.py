@@ -20,17 +20,17 @@ from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
 from diag.results import Results, Run
-from diag.rules.timeline.straggler_rank import RankWait, collective_times
+from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.read import read_trace
 
 
-def diagnose_folder(folder: Path, choice: StepChoice | None = None) -> Results:
+def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str | None = None) -> Results:
     manifest = store.load(folder / store.MANIFEST, Manifest)
     evidence_folders = [folder / store.EVIDENCE_FOLDERS / name for name in manifest.evidence_folders]
     if not evidence_folders:
         evidence_folders = [file.parent for file in folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.EVIDENCE}")]
         evidence_folders.sort(key=lambda evidence_folder: (len(evidence_folder.name), evidence_folder.name))
-    ranks = [diagnose_evidence(folder, evidence_folder, choice) for evidence_folder in evidence_folders]
+    ranks = [diagnose_evidence(folder, evidence_folder, choice, peaks) for evidence_folder in evidence_folders]
     results = new_results(manifest.command, manifest.target, [rank.run for rank in ranks])
     results.created, results.interrupted = manifest.created, manifest.interrupted
     results.script_status, results.notes = manifest.script_status, list(manifest.notes)
@@ -50,12 +50,14 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None) -> Results:
     return results
 
 
-def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | None = None) -> RankWait:
+def diagnose_evidence(
+    folder: Path, evidence_folder: Path, choice: StepChoice | None = None, peaks: str | None = None
+) -> RankWait:
     try:
         evidence = store.load_evidence(evidence_folder)
     except DiagError as error:
         return RankWait(Run(name=evidence_folder.name, status="failed", error=str(error)), [])
-    choice = choice or StepChoice()
+    choice, evidence.stated_peaks = choice or StepChoice(), peaks or evidence.stated_peaks
     views_of, warnings = {}, []
     for file in filter(None, (evidence.trace, evidence.stacks, evidence.eager_stacks)):
         try:
@@ -68,6 +70,8 @@ def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | 
         Steps.of(_busiest(views_of[file]), StepChoice(), evidence.cycle) if file in views_of else None
         for file in (evidence.stacks or "", evidence.eager_stacks or "")
     )
+    if stacks and evidence.stack_kinds:  # the script may have ended in the middle of one more
+        stacks = stacks.only(np.arange(min(len(evidence.stack_kinds), len(stacks.windows))))
     run = diagnose_run(evidence if choice == StepChoice() else _untimed(evidence), steps, stacks, eager)
     run.warnings += warnings
     if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
@@ -76,7 +80,7 @@ def diagnose_evidence(folder: Path, evidence_folder: Path, choice: StepChoice | 
         )
     if evidence.trace:
         run.trace = (evidence_folder / evidence.trace).relative_to(folder).as_posix()
-    return RankWait(run, collective_times(steps) if steps else [])
+    return RankWait.of(run, steps)
 
 
 def _untimed(evidence: Evidence) -> Evidence:

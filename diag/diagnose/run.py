@@ -9,6 +9,7 @@ from diag.analysis import rollups
 from diag.analysis.correction import corrected, fitted_to
 from diag.analysis.cuda_graphs import graph_coverage
 from diag.analysis.kinds import Kinds, find_kinds, generation_steps, kinds_from_labels
+from diag.analysis.operators.calls import Calls
 from diag.analysis.predict import Remedy, forecast
 from diag.analysis.start_up import is_mostly_start_up
 from diag.analysis.stats import median_interval
@@ -18,6 +19,7 @@ from diag.analysis.transfers import at_their_own_lines, counts, transfers
 from diag.diagnose.across_runs import mark_as_alone
 from diag.diagnose.notes import notes_on
 from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
+from diag.diagnose.work import add_work
 from diag.evidence import Evidence
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
@@ -79,8 +81,13 @@ def _diagnose(
     _count(run, evidence, steps, stacks)
     if eager:
         run.transfers = at_their_own_lines(run.transfers, transfers(eager, True, evidence.sources))
+    calls = Calls.of(stacks or steps) if steps else None
+    if steps and calls:
+        add_work(run, evidence, steps, calls)
     is_start_up = bool(run.traced and run.traced.is_start_up)
-    diagnosis = apply_rules(RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up))
+    diagnosis = apply_rules(
+        RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up, calls, run.collectives)
+    )
     run.findings, run.magnitudes, run.blind_spots = diagnosis.findings, diagnosis.magnitudes, diagnosis.blind_spots
     mark_as_alone(run)
     if doubt := _traced_other_work(run, evidence):
@@ -116,6 +123,7 @@ def _as_recorded(evidence: Evidence) -> Run:
         guards=evidence.guards,
         outputs=evidence.outputs,
         peak_memory_bytes=evidence.peak_memory_bytes,
+        memory=evidence.memory,
         fits=evidence.fits,
         metrics=dict(evidence.metrics),
         environment=dict(evidence.environment),

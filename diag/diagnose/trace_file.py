@@ -13,7 +13,7 @@ from diag.analysis.windows import StepChoice
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence
-from diag.rules.timeline.straggler_rank import RankWait, collective_times
+from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.byte_stream import OnProgress
 from diag.trace.read import read_trace
 
@@ -26,6 +26,7 @@ class ReadOptions:
     choices: tuple[StepChoice, ...] = (StepChoice(),)
     nsys: str | None = None
     memory_budget_bytes: int | None = None
+    peaks: str | None = None
 
 
 def diagnose_file(path: Path, options: ReadOptions, on_progress: OnProgress | None = None) -> list[RankWait]:
@@ -41,11 +42,11 @@ def diagnose_file(path: Path, options: ReadOptions, on_progress: OnProgress | No
         for choice, windows in zip(options.choices, all_windows, strict=True):
             steps = Steps(view, attribution, windows)
             label = choice.name if len(options.choices) > 1 else label_of(path)
-            run = diagnose_run(Evidence(name=f"{label}{_device_label(view, found)}"), steps)
+            run = diagnose_run(Evidence(name=f"{label}{_device_label(view, found)}", stated_peaks=options.peaks), steps)
             run.trace = str(path.resolve())
             if run.rank is None and (named := _RANK_IN_NAME.search(path.name)):
                 run.rank = int(named[1])
-            ranks.append(RankWait(run, collective_times(steps)))
+            ranks.append(RankWait.of(run, steps))
     if not ranks:
         raise failures[0]
     return ranks

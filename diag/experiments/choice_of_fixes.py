@@ -19,6 +19,10 @@ def _is_transformers(run: Run, finding: Finding) -> bool:
     return "transformers model" in run.environment
 
 
+def _is_module(run: Run) -> bool:
+    return run.environment.get("model") != "function"
+
+
 USES = {
     "no-grad": Use(("cudagraph-pending-backward",)),
     "mark-step": Use(("cudagraph-pending-backward",), suits=lambda run, finding: run.accelerator == "cuda"),
@@ -41,6 +45,12 @@ USES = {
         lambda run, finding: run.accelerator == "cuda" and run.cuda_graphs is None,
     ),
     "tf32": Use(("tf32-off",)),
+    "autocast": Use(
+        ("float32-compute",), "autocast", lambda run, finding: _is_module(run) and finding.cause == "bfloat16"
+    ),
+    "channels-last": Use(
+        ("layout-copies",), "channels-last", lambda run, finding: _is_module(run) and finding.cause == "convolution"
+    ),
     "skip-guards": Use(("guard-overhead",), "guards", lambda run, finding: finding.cause != "thunder-prologue"),
 }
 

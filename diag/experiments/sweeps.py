@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from diag import store
-from diag.analysis.curves import Measured, curves_and_crossings
+from diag.analysis.curves import Measured, add_dtype_speedups, curves_and_crossings, memory_growth
 from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_folder
 from diag.errors import DiagError
@@ -103,6 +103,8 @@ def sweep(
             )
     curves, crossings = curves_and_crossings(measured)
     results.sweep = Sweep(cells=[cell for cell, _ in measured], curves=curves, crossings=crossings)
+    results.sweep.memory = memory_growth(measured)
+    add_dtype_speedups(results.sweep.cells)
     publish(results, folder)
     store.save(folder / PLAN, replace(plan, finished=not results.interrupted))
     return results

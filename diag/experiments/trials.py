@@ -95,7 +95,7 @@ def _judge(trial: Trial, fixes: tuple[str, ...], run: Run, tried: Run, compariso
         left = 1 - sum(map(sum, gains)) / (run.time_us() or 1)
         trial.predicted_us = max(left, (run.floor_us or 0) / (run.time_us() or 1)) * comparison.baseline_us
     if tried.outputs and tried.outputs.status in ("match", "mismatch"):
-        trial.outputs_match = tried.outputs.status == "match"
+        trial.outputs_match, trial.relative_error = tried.outputs.status == "match", tried.outputs.relative_error
     targeted = {code for name in fixes for code in USES[name].codes} & {finding.code for finding in run.findings}
     trial.finding_gone = not any(finding.code in targeted for finding in tried.findings)
     gained = comparison.verdict == "faster" and -comparison.delta_us > MIN_GAIN * comparison.baseline_us

@@ -16,6 +16,7 @@ class Backend:
     module: str
     summary: str
     executes: bool = True  # False for a change to the model, which any executor can follow
+    surrounds: bool = False  # it is applied last, around whatever executes
     cuda_graphs: bool = False
     own_cuda_runtime: bool = False  # it reaches the GPU past torch, where the simulator cannot follow
 
@@ -34,6 +35,8 @@ BACKENDS = {
     "tensorrt": Backend("tensorrt", "Torch-TensorRT", own_cuda_runtime=True),
     "eager-attention": Backend("attention", "transformers' plain attention", executes=False),
     "sdpa": Backend("attention", "transformers' scaled_dot_product_attention", executes=False),
+    "autocast": Backend("autocast", "torch.autocast to bfloat16", executes=False, surrounds=True),
+    "channels-last": Backend("channels_last", "the NHWC memory format", executes=False),
     "int8": Backend("quantize", "torchao int8 weights", executes=False),
     "int4": Backend("quantize", "torchao int4 weights", executes=False),
     "fp8": Backend("quantize", "torchao float8 weights", executes=False),
@@ -53,7 +56,7 @@ def parse_backend(spec: str) -> list[tuple[str, Backend]]:
     executors = [name for name, backend in stages if backend.executes]
     if len(executors) > 1:
         raise DiagError(f"'{spec}' joins {executors[0]} and {executors[1]}, but only one of them can run the model.")
-    return sorted(stages, key=lambda stage: stage[1].executes)
+    return sorted(stages, key=lambda stage: (stage[1].surrounds, stage[1].executes))
 
 
 def _look_up(name: str) -> Backend:

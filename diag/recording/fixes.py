@@ -16,6 +16,7 @@ class Fix:
     marks_steps: bool = False
     after_warm_up: str = ""
     caveat: str | None = None
+    tolerance: float = 0.0  # for one that gives up precision
 
 
 FIXES = {
@@ -50,6 +51,15 @@ FIXES = {
     "tf32": Fix(
         setup='torch.set_float32_matmul_precision("high")',
         caveat="matrix products keep 10 bits of mantissa, not 23",
+    ),
+    "autocast": Fix(
+        setup='model.forward = torch.autocast("cuda", dtype=torch.bfloat16)(model.forward)',
+        caveat="products keep 7 bits of mantissa, not 23, so check the model's accuracy",
+        tolerance=8e-2,
+    ),
+    "channels-last": Fix(
+        setup="model = model.to(memory_format=torch.channels_last)",
+        caveat="four-dimensional outputs are no longer contiguous, so .view() on them can fail",
     ),
     "skip-guards": Fix(
         after_warm_up="torch.compiler.set_stance(skip_guard_eval_unsafe=True)",

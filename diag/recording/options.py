@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from diag.errors import DiagError, suggest
-from diag.gpus import parse_gpus
+from diag.gpus import parse_gpus, parse_peaks
 
 MAX_CYCLE = 64  # inputs taken from a generator
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64", "half": "float16"}
@@ -44,6 +44,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     rounds: int | None = None
     timeout: float = 1800.0
     cold_cache: bool = False
+    peaks: str | None = None
 
 
 class Job(Struct, kw_only=True):
@@ -54,6 +55,7 @@ class Job(Struct, kw_only=True):
     backend: str
     options: Options
     peers: tuple[str, ...] = ()  # every backend of the run
+    has_others: bool = True  # whose outputs can be compared with this one's
     fixes: tuple[str, ...] = ()
     check: bool = False  # look for compiler and CUDA-graph faults, and time nothing
     folder: str = ""
@@ -89,6 +91,7 @@ def make_options(**values: Any) -> Options:
         parse_gpus(options.simulate)
         if not (options.device or "cuda").startswith("cuda"):
             raise DiagError(f"--simulate gives a CUDA device, so it cannot go with --device {options.device}.")
+    parse_peaks(options.peaks)
     options.dtype = options.dtype and dtype_name(options.dtype)
     return options
 

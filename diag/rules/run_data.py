@@ -3,17 +3,19 @@
 Asking for evidence that the run lacks raises Blind, so a rule cannot pass in silence for want of it.
 """
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from diag.analysis.intervals import Intervals
+from diag.analysis.operators.calls import Alike, Calls
 from diag.analysis.stacks import lines_of, user_events
 from diag.analysis.steps import Steps, host_limits
 from diag.evidence import Evidence, Location, Probe, Signal, SignalKind
-from diag.results import Step, Transfer
+from diag.results import Collective, Step, Transfer
 from diag.rules.rule import Blind
 from diag.trace.timeline import Ints
 
@@ -33,6 +35,8 @@ class RunData:
     transfers: list[Transfer] = field(default_factory=list)
     simulated: bool = False
     is_start_up: bool = False
+    operator_calls: Calls | None = None
+    collectives: list[Collective] = field(default_factory=list)
 
     @property
     def steps(self) -> Steps:
@@ -71,6 +75,39 @@ class RunData:
         if not self.gpu_work.view.is_cuda:
             raise Blind("diag knows them only for CUDA and ROCm devices")
         return self.steps
+
+    @property
+    def calls(self) -> Calls:
+        """Operator calls with their kernels' times, from the pass that has the most to say of them."""
+        if self.operator_calls is None or not self.timed_work.view.timeline.has_operators:
+            raise Blind(NOTHING_TIMED if self.traced is None else NO_OPERATORS)
+        return self.operator_calls
+
+    @property
+    def shaped_calls(self) -> list[Alike]:
+        if not self.calls.groups:
+            raise Blind("the trace has no shapes (record_shapes=True gives them)")
+        return self.calls.groups
+
+    def costliest_line(self, events: Ints) -> Location:
+        """Of some of `calls`' events, the line with the most kernel time."""
+        calls, totals = self.calls, Counter[tuple[str, int] | None]()
+        chosen = np.isin(calls.event, events)
+        for line, ns in zip(lines_of(calls.steps.view, calls.event[chosen]), calls.kernel_ns[chosen], strict=True):
+            totals[line] += int(ns)
+        return self.location(max(totals, key=totals.__getitem__, default=None))
+
+    def kernels_named(self, pattern: re.Pattern[str]) -> tuple[float, Location]:
+        """The time of an accelerator's kernels with such names, and the line that launches most of them."""
+
+        def rows(of: Steps) -> Ints:
+            return np.flatnonzero(of.view.timeline.names_where(pattern)[of.view.ops.name] & (of.op_step >= 0))
+
+        ops, with_lines = self.steps.view.ops.take(rows(self.steps)), self.stacks or self.steps
+        launches = with_lines.view.ops.launch[rows(with_lines)]
+        lines = Counter(lines_of(with_lines.view, launches[launches >= 0]))
+        line = max(lines, key=lines.__getitem__, default=None)
+        return self.steps.device_us(Intervals.of(ops.start, ops.end)), self.location(line)
 
     def require_probes(self, *probes: Probe) -> None:
         """Call it after yielding what the probes did see."""

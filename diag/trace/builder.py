@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diag.trace.names import COLLECTIVE_KERNEL, LAUNCH_ROLES, Kind, OpKind, Role, role_of
-from diag.trace.timeline import Device, DeviceOps, HostEvents, Ints, Timeline, distinct
+from diag.trace.timeline import Allocations, Device, DeviceOps, HostEvents, Ints, Timeline, distinct
 
 NO_CORRELATION = -1
 _RIVAL_SHARE = 0.9  # of the best process's joins
@@ -21,6 +21,7 @@ _MIXED_DEVICE = (
     "several processes' kernels share one device and the same correlation ids, so analyse each rank's own file"
 )
 _HOST_COLUMNS = {"start": "i8", "end": "i8", "name": "i4", "kind": "i1", "thread": "i4", "correlation": "i8"}
+_ALLOCATION_COLUMNS = dict.fromkeys(("start", "thread", "device", "address", "n_bytes", "total_bytes"), "i8")
 _OP_COLUMNS = {
     "start": "i8",
     "end": "i8",
@@ -54,15 +55,17 @@ class _Table:
         self.pieces: dict[str, list[Any]] = {name: [np.empty(0, dtype)] for name, dtype in types.items()}
 
     def add(self, **columns: Any) -> None:
+        """A column that is left out gets -1."""
         rows = len(columns["start"])
-        for name, values in columns.items():
-            column = np.asarray(values, self.types[name])
+        for name, dtype in self.types.items():
+            column = np.asarray(columns.get(name, -1), dtype)
             self.pieces[name].append(column if column.ndim else np.full(rows, column))
 
     def drain(self) -> dict[str, Any]:
         """Joins one column at a time, so that the pieces and the whole are never both in memory."""
         columns = {name: np.concatenate(self.pieces.pop(name)) for name in self.types}
-        np.maximum(columns["end"], columns["start"], out=columns["end"])
+        if "end" in columns:
+            np.maximum(columns["end"], columns["start"], out=columns["end"])
         return columns
 
 
@@ -72,7 +75,9 @@ class TimelineBuilder:
         self.names = Interner()
         self.threads = Interner()  # of (process, thread)
         self.devices = Interner()  # of (process or None, device index), and for Kineto its track
-        self.host = _Table(_HOST_COLUMNS)
+        self.inputs = Interner()
+        self.host = _Table(_HOST_COLUMNS | {"inputs": "i4"})
+        self.allocations = _Table(_ALLOCATION_COLUMNS)
         self.ops = _Table(_OP_COLUMNS)
         self.autograd_flows = _Table(_FLOW_COLUMNS)
         self.notes: list[str] = []
@@ -110,7 +115,11 @@ class TimelineBuilder:
         role[unrecognised] = Role.LAUNCH
         collective = np.array([bool(COLLECTIVE_KERNEL.search(name)) for name in names], dtype=bool)
         ops["kind"][collective[ops["name"]] & (ops["kind"] == OpKind.KERNEL)] = OpKind.COMMUNICATION
+        allocations = Allocations(**self.allocations.drain())
+        allocations.start -= origin
         return Timeline(
+            allocations=allocations.take(np.argsort(allocations.start, kind="stable")),
+            recorded_inputs=self.inputs.values(),
             source=self.source,
             names=names,
             host=HostEvents(role=role, **host),

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from decimal import Decimal
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -59,6 +60,9 @@ _FRACTIONAL_TIME = re.compile(rb'"ts"\s*:\s*"?\d+\.')
 _MAX_TIME_US = 4e15  # so that nanoseconds, and their sums, fit 64 bits
 _VERSION_KEYS = ("cuda_runtime_version", "cuda_driver_version", "hip_runtime_version")
 Id = int | float | str | None
+_ABSENT = msgspec.Raw()
+_DETAIL_MARKS = (b'"Input Dims"', b'"Device Type"', b'"Group size"')
+_RECORDED_INPUTS = attrgetter("dims", "types", "values", "kernel_file", "dtype", "sent", "received", "group_size")
 
 
 class _Args(msgspec.Struct, gc=False):
@@ -66,7 +70,24 @@ class _Args(msgspec.Struct, gc=False):
     device: Id = None
     stream: Id = None
     n_bytes: Id = msgspec.field(default=0, name="bytes")
-    device_type: Id = msgspec.field(default=None, name="Device Type")  # of a memory event
+
+
+class _DetailedArgs(_Args, gc=False):
+    """With shapes or memory events. Other traces are spared these fields."""
+
+    dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
+    types: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
+    values: msgspec.Raw = msgspec.field(default=_ABSENT, name="Concrete Inputs")
+    kernel_file: msgspec.Raw = _ABSENT
+    dtype: msgspec.Raw = _ABSENT
+    sent: msgspec.Raw = msgspec.field(default=_ABSENT, name="In msg nelems")
+    received: msgspec.Raw = msgspec.field(default=_ABSENT, name="Out msg nelems")
+    group_size: msgspec.Raw = msgspec.field(default=_ABSENT, name="Group size")
+    device_type: Id = msgspec.field(default=None, name="Device Type")
+    device_id: Id = msgspec.field(default=None, name="Device Id")
+    address: Id = msgspec.field(default=0, name="Addr")
+    allocated: Id = msgspec.field(default=0, name="Bytes")
+    total: Id = msgspec.field(default=-1, name="Total Allocated")
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -81,17 +102,13 @@ class _Event(msgspec.Struct, gc=False):
     args: _Args | None = None
 
 
-class _ExactEvent(_Event, gc=False):
-    ts: Decimal | None = None  # type: ignore[assignment]
+@cache
+def _decoder(time: type, is_detailed: bool) -> msgspec.json.Decoder[list[_Event]]:
+    fields: list[Any] = [("ts", time | None, None), ("args", (_DetailedArgs if is_detailed else _Args) | None, None)]
+    event: Any = msgspec.defstruct("Event", fields, bases=(_Event,), gc=False)
+    return msgspec.json.Decoder(list[event], strict=time is int)
 
 
-class _WholeEvent(_Event, gc=False):
-    ts: int | None = None
-
-
-_DECODER = msgspec.json.Decoder(list[_Event], strict=False)
-_WHOLE_DECODER = msgspec.json.Decoder(list[_WholeEvent])
-_EXACT_DECODER = msgspec.json.Decoder(list[_ExactEvent], strict=False)
 _NO_ARGS = _Args()
 
 
@@ -135,25 +152,26 @@ class _Reader:
         self.unread: Counter[str] = Counter()
         self._categories: set[str | None] = set()
         self._memory_devices: set[Id] = set()
-        self._whole, self._exact = True, False
+        self._whole, self._exact, self._is_detailed = True, False, False
         self._halves: defaultdict[tuple[str, str], list[_Event]] = defaultdict(list)
         self._raw_threads = Interner()
         self._thread_ids: list[int] = []
         self._words = Interner()
 
     def decode(self, data: bytes) -> list[_Event]:
+        self._is_detailed = self._is_detailed or any(mark in data for mark in _DETAIL_MARKS)
         if self._whole:  # older traces count whole microseconds, and need no search for lost digits
             try:
-                return _WHOLE_DECODER.decode(data)  # type: ignore[return-value]
+                return _decoder(int, self._is_detailed).decode(data)
             except msgspec.ValidationError:
                 self._whole = False
         if not self._exact:
-            events = _DECODER.decode(data)
+            events = _decoder(float, self._is_detailed).decode(data)
             sample = [event.ts for event in events[:: len(events) // 32 + 1] if event.ts]
             if max(sample, default=0) < _FLOAT_KEEPS_NANOSECONDS_BELOW_US or not _FRACTIONAL_TIME.search(data):
                 return events
             self._exact = True
-        return _EXACT_DECODER.decode(data)  # type: ignore[return-value]
+        return _decoder(Decimal, self._is_detailed).decode(data)
 
     def add(self, batch: list[_Event]) -> None:
         forms = set(map(attrgetter("ph", "cat"), batch))
@@ -166,7 +184,7 @@ class _Reader:
                 if event.ph in ("B", "E") and _in_range(event.ts):
                     self._halves[str(event.pid), str(event.tid)].append(event)
         if ("i", "cpu_instant_event") in forms:
-            self._memory_devices.update(event.args.device_type for event in batch if event.ph == "i" and event.args)
+            self._add_allocations([event for event in batch if event.name == "[memory]" and _in_range(event.ts)])
         if ("s", _AUTOGRAD_FLOW) in forms or ("f", _AUTOGRAD_FLOW) in forms:
             self._add_flows([event for event in batch if event.cat == _AUTOGRAD_FLOW and _in_range(event.ts)])
         if ("X", "mtia_ccp_events") in forms or ("X", "mtia_runtime") in forms:
@@ -187,6 +205,29 @@ class _Reader:
         if self._exact:
             return np.array([round(Decimal(event.ts or 0) * 1000) for event in events], dtype=np.int64)
         return _nanoseconds(np.array([event.ts for event in events], dtype=float))
+
+    def _add_allocations(self, events: list[_Event]) -> None:
+        events = [event for event in events if isinstance(event.args, _DetailedArgs)]
+        args: list[Any] = [event.args for event in events]
+        self._memory_devices.update(each.device_type for each in args)
+        self.builder.allocations.add(
+            start=self._starts_ns(events),
+            thread=self._threads(events),
+            device=self._integers([each.device_id if each.device_type else -1 for each in args]),
+            address=self._integers([each.address for each in args]),
+            n_bytes=self._integers([each.allocated for each in args]),
+            total_bytes=self._integers([each.total for each in args]),
+        )
+
+    def _inputs(self, events: list[_Event]) -> Ints:
+        ids = self.builder.inputs.ids
+        numbers = (
+            ids[tuple(map(bytes, _RECORDED_INPUTS(args)))]
+            if isinstance(args := event.args, _DetailedArgs) and (args.dims or args.group_size)
+            else -1
+            for event in events
+        )
+        return np.fromiter(numbers, dtype=np.int64, count=len(events))
 
     def _add_flows(self, events: list[_Event]) -> None:
         starts = self._starts_ns(events)
@@ -238,6 +279,7 @@ class _Reader:
             kind=code[host],
             thread=thread[host],
             correlation=correlation[host],
+            inputs=self._inputs(events)[host] if self._is_detailed else -1,
         )
         rows = np.flatnonzero(~host)
         if len(rows):

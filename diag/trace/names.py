@@ -12,6 +12,7 @@ FORWARD = "diag.forward"
 BACKEND_PREFIX = "diag.backend:"
 PHASE_PREFIX = "diag.phase:"
 LINE_PREFIX = "diag.line:"
+LAYER_PREFIX = "diag.layer:"
 KERNEL_PREFIX = "diag.kernel:"
 OPAQUE_PREFIX = "diag.opaque:"
 COMPONENT_PREFIX = "diag.component:"
@@ -34,11 +35,27 @@ GRAPH_RECORDING = re.compile(r"CUDAGraphNode\.record|^(cuda|cu|hip)StreamBeginCa
 BEGIN_CAPTURE = re.compile(r"StreamBeginCapture")
 END_CAPTURE = re.compile(r"StreamEndCapture")
 KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
-COLLECTIVE_KERNEL = re.compile(r"^(void )?(nccl|rccl|msccl)|ncclKernel|ncclDevKernel", re.IGNORECASE)
+COLLECTIVE_KERNEL = re.compile(
+    r"^(void )?(nccl|rccl|msccl)|ncclKernel|ncclDevKernel"
+    # Libraries' own: vLLM and SGLang, symmetric memory, DeepEP, NVSHMEM, Transformer Engine. Not template arguments.
+    r"|^(void )?(\w+::|\(anonymous namespace\)::)*(\w*(all_?reduce|cross_device_reduce|all_?gather|reduce_?scatter"
+    r"|all_?to_?all)|deep_ep::(intranode|internode)|nvshmemi?_|userbuffers_)",
+    re.IGNORECASE,
+)
 PYTHON_FRAME = re.compile(r"^(.+)\((\d+)\): (.+)$")
 PAGEABLE_COPY = re.compile(r"^Memcpy (HtoD|DtoH).*Pageable")
 BLOCKING_COPY = re.compile(r"^Memcpy DtoH.*Pageable")
 FP32_MATMUL = re.compile(r"sgemm|gemm_f32f32_f32f32_f32")
+TF32_KERNEL = re.compile(r"tf32|xf32|tensorop_s\d+(gemm|[fdw]\w+?)_(optimized_)?\d", re.IGNORECASE)
+# Products, convolutions and attention, in float32 or TF32: cuBLAS, cuDNN, CUTLASS and ROCm's Tensile.
+FLOAT32_PRODUCT = re.compile(
+    rf"sgemm|scudnn|_f32f32_|{TF32_KERNEL.pattern}|fmha_cutlass[FB]_f32|^Cijk_\w{{9}}_SB?_|igemm_\w+_fp32"
+    r"|(gemm\w*|convolve\w*|grad\w*_engine\w*)<(\(?\w+\)?\d*, )?float, (?!__half|__nv_b)"
+)
+FLOAT64_KERNEL = re.compile(r"dgemm|_f64f64_|tensorop_d\d|^Cijk_\w{9}_DB?_|(Functor\w*|gemm\w*|gemv\w*)<double")
+LAYOUT_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_(NCHW|CNHW)", re.IGNORECASE)
+ELEMENTWISE_KERNEL = re.compile(r"elementwise_kernel")
+MISALIGNED_KERNEL = re.compile(r"(f16|h\d+)\w*_align[12](?!\d)")
 MATMUL_KERNEL = re.compile(r"gemm|nvjet|^Cijk_|cutlass", re.IGNORECASE)
 SOFTMAX_KERNEL = re.compile(r"(?<!log)(?<!log_)soft_?max(_warp_)?forward", re.IGNORECASE)
 BATCHED_MATMUL_OP = re.compile(r"^aten::(bmm|baddbmm)$")
@@ -107,6 +124,7 @@ class Role(IntEnum):
     LINE = 22
     QUEUE_FULL = 23
     OWN_RANGE = 24
+    LAYER = 25  # a module's call, under its name in the model
 
 
 OPERATOR_ROLES = (Role.COMPUTE, Role.DISPATCH)
@@ -130,6 +148,7 @@ _BY_PREFIX = (
     (("enumerate(DataLoader)", "enumerate(DataPipe)"), Role.DATALOADER),
     (("gloo:",), Role.COLLECTIVE),
     ((LINE_PREFIX,), Role.LINE),
+    ((LAYER_PREFIX,), Role.LAYER),
     ((KERNEL_PREFIX,), Role.COMPUTE),
     ((OPAQUE_PREFIX,), Role.OPAQUE),
     ((BACKEND_PREFIX, PHASE_PREFIX, "Pregraph bytecode", THUNDER_COMPUTATION, THUNDER_EPILOGUE), Role.OWN_RANGE),
@@ -191,6 +210,16 @@ def line_name(file: str, line: int) -> str:
 def parse_line(name: str) -> tuple[str, int] | None:
     file, _, line = name.removeprefix(LINE_PREFIX).rpartition(":")
     return (unquote(file), int(line)) if line.isdecimal() else None
+
+
+def layer_name(name: str, kind: str) -> str:
+    return f"{LAYER_PREFIX}{safe(name)}:{safe(kind)}"
+
+
+def parse_layer(name: str) -> tuple[str, str]:
+    """The layer's name and its class."""
+    path, _, kind = name.removeprefix(LAYER_PREFIX).rpartition(":")
+    return unquote(path), unquote(kind)
 
 
 def region_id(name: str) -> str:

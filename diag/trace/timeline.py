@@ -3,15 +3,17 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from diag.trace.inputs import Inputs
 from diag.trace.names import Role
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+_parsed = lru_cache(4096)(Inputs.parse)
 
 
 def distinct(values: Ints) -> Ints:
@@ -30,6 +32,7 @@ class HostEvents:
     kind: Ints
     role: Ints
     thread: Ints
+    inputs: Ints  # for Timeline.inputs(), or -1
 
     def having(self, *roles: Role) -> Mask:
         wanted = np.zeros(len(Role), dtype=bool)
@@ -58,6 +61,21 @@ class DeviceOps:
         return DeviceOps(**{column: values[rows] for column, values in vars(self).items()})
 
 
+@dataclass
+class Allocations:
+    """With profile_memory=True: each allocation, and each release as a negative one, in order."""
+
+    start: Ints
+    thread: Ints
+    device: Ints  # its index, or -1 for the CPU
+    address: Ints
+    n_bytes: Ints
+    total_bytes: Ints  # afterwards
+
+    def take(self, rows: Mask | Ints) -> "Allocations":
+        return Allocations(**{column: values[rows] for column, values in vars(self).items()})
+
+
 @dataclass(frozen=True)
 class Device:
     index: int | None  # None for the CPU
@@ -75,6 +93,8 @@ class Timeline:
     thread_process: Ints
     devices: list[Device]
     autograd_links: tuple[Ints, Ints]  # forward operators, and the backward operator of each
+    allocations: Allocations
+    recorded_inputs: list[tuple[bytes, ...]]  # each distinct set, still as JSON
     accelerator: str | None = None  # what the trace shows to be in use, with or without its work
     unread: dict[str, int] = field(default_factory=dict)  # events of unknown categories
     origin_ns: int = 0
@@ -89,6 +109,10 @@ class Timeline:
         """A table to index with a name column."""
         check = test.search if isinstance(test, re.Pattern) else test
         return np.fromiter((bool(check(name)) for name in self.names), dtype=bool, count=len(self.names))
+
+    def inputs(self, event: int | np.integer) -> Inputs:
+        number = self.host.inputs[event]
+        return _parsed(self.recorded_inputs[number]) if number >= 0 else Inputs()
 
     def host_name(self, event: int | np.integer) -> str:
         return self.names[self.host.name[event]]

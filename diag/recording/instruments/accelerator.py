@@ -7,7 +7,6 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-import psutil
 import torch
 
 from diag.errors import DiagError
@@ -100,26 +99,6 @@ def device_name(device: torch.device) -> str:
     return f"CPU ({platform.processor() or platform.machine()})"
 
 
-def reset_peak_memory(*devices: torch.device) -> None:
-    for device in devices:
-        if reset := getattr(torch.get_device_module(device.type), "reset_peak_memory_stats", None):
-            reset(device)
-
-
-def peak_memory(*devices: torch.device) -> int | None:
-    """What torch allocated on the fullest accelerator; the whole process's resident peak on a CPU."""
-    if is_asynchronous(devices[0]):
-        module = torch.get_device_module(devices[0].type)
-        if not hasattr(module, "max_memory_allocated"):
-            return None
-        return max(int(module.max_memory_allocated(device)) + _free_in_graph_pools(device) for device in devices)
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def set_tf32(on: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = on
     torch.backends.cudnn.allow_tf32 = on
@@ -149,13 +128,6 @@ def environment(device: torch.device) -> dict[str, str]:
     if "NVIDIA_TF32_OVERRIDE" in os.environ:
         found["NVIDIA_TF32_OVERRIDE"] = os.environ["NVIDIA_TF32_OVERRIDE"]
     return found
-
-
-def _free_in_graph_pools(device: torch.device) -> int:
-    """A replay allocates nothing, and yet a graph's pool is needed whole, and serves nothing else."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
-    pooled = [s for s in segments if s["device"] == device.index and any(s.get("segment_pool_id", ()))]
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
 def does_not_fit(device: torch.device, needed_bytes: int | None = None) -> str:

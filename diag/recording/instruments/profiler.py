@@ -19,8 +19,10 @@ _CALIBRATION_EVENTS = 5  # t, transpose, as_strided, add_, view
 
 
 def new_profiler(device: torch.device, with_stack: bool = False) -> torch.profiler.profile:
+    """The pass with stacks is not timed, so it takes the shapes and the memory events too."""
     activities = {ProfilerActivity.CPU, getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.CPU)}
-    return torch.profiler.profile(activities=activities, with_stack=with_stack)
+    details = dict.fromkeys(("with_stack", "record_shapes", "profile_memory"), with_stack)
+    return torch.profiler.profile(activities=activities, **details)
 
 
 @contextmanager

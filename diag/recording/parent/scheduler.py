@@ -61,6 +61,7 @@ class Scheduler:
                     str((self.folder / store.EVIDENCE_FOLDERS / evidence_folder).resolve()),
                     scratch,
                 )
+                job.has_others = len(self.jobs) > 1
             self.workers = [WorkerHandle(job) for job in self.jobs]
             may_share_gpu = self.options.device != "cpu" and not self.options.simulate
             if note := may_share_gpu and other_processes_note(gpu_processes()):

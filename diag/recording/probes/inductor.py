@@ -17,14 +17,14 @@ from diag.units import shorten
 @contextmanager
 def cpp_kernel_labels() -> Iterator[None]:
     with ExitStack() as stack:
-        for module in _generated_modules():
+        for module in generated_modules():
             for name, kernel in list(vars(module).items()):
                 if name.startswith("cpp_") and callable(kernel):
                     replace(stack, module, name, _labelled(kernel, names.KERNEL_PREFIX + shorten(name, 120)))
         yield
 
 
-def _generated_modules() -> list[Any]:
+def generated_modules() -> list[Any]:
     codecache = sys.modules.get("torch._inductor.codecache")
     modules = [
         module

@@ -10,6 +10,7 @@ import torch
 
 from diag.evidence import Location
 from diag.recording import locations
+from diag.recording.probes.layers import MODULE_CALL, LayerRanges
 from diag.recording.probes.patching import hide_from_dynamo
 from diag.recording.probes.ranges import light_range
 from diag.trace import names
@@ -19,7 +20,7 @@ OnEvent = Callable[[FrameType, str], None]
 
 
 @contextmanager
-def following(on_event: OnEvent, called: set[CodeType]) -> Iterator[None]:
+def following(on_event: OnEvent, called: set[CodeType], layers: LayerRanges | None = None) -> Iterator[None]:
     """Reports each 'line' and 'return' of the user's frames, those already running included."""
 
     def in_frame(frame: FrameType, event: str, value: object) -> Any:
@@ -28,6 +29,8 @@ def following(on_event: OnEvent, called: set[CodeType]) -> Iterator[None]:
 
     def on_call(frame: FrameType, event: str, value: object) -> Any:
         called.add(frame.f_code)
+        if layers and frame.f_code is MODULE_CALL:
+            return layers.enter(frame)
         return in_frame if locations.is_users(frame.f_code.co_filename) else None
 
     hide_from_dynamo(in_frame, on_call)
@@ -54,7 +57,7 @@ def line_ranges(sources: dict[str, str], called: set[CodeType]) -> Iterator[None
     """Puts a profiler range around each line, and keeps the lines' text."""
     open_ranges: dict[FrameType, Any] = {}
     labels: dict[tuple[str, int], str] = {}
-    left = MAX_LINE_RANGES
+    left, layers = MAX_LINE_RANGES, LayerRanges()
 
     def on_event(frame: FrameType, event: str) -> None:
         nonlocal left
@@ -69,10 +72,10 @@ def line_ranges(sources: dict[str, str], called: set[CodeType]) -> Iterator[None
             open_ranges[frame].__enter__()
 
     try:
-        with following(on_event, called):
+        with following(on_event, called, layers):
             yield
     finally:
-        for unfinished in reversed(open_ranges.values()):
+        for unfinished in reversed([*open_ranges.values(), *layers.open.values()]):
             unfinished.__exit__(None, None, None)
         sources.update({f"{file}:{line}": locations.source_text(file, line) or "" for file, line in labels})
 

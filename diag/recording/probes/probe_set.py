@@ -1,18 +1,23 @@
 """All the probes of one process, installed before the user's code compiles anything."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import CodeType
+from typing import Any
 
+import psutil
 import torch
 
 from diag.evidence import Probe
 from diag.recording.probes.autocast import watch_autocast
 from diag.recording.probes.dynamo import DynamoProbe
+from diag.recording.probes.fused_kernels import FusedKernelProbe
 from diag.recording.probes.graph_manager import GraphManagerProbe
 from diag.recording.probes.inductor import cpp_kernel_labels
 from diag.recording.probes.lines import line_ranges
+from diag.recording.probes.patching import wrap
+from diag.recording.probes.settings import watch_settings
 from diag.recording.probes.wrappers import WrapperProbe
 from diag.recording.recorder import Recorder
 
@@ -22,10 +27,25 @@ class Probes:
         self.recorder = recorder
         self.stack = ExitStack()
         self._ran_eagerly: set[CodeType] = set()
+        before = psutil.Process().memory_info().rss
         self._dynamo = DynamoProbe(recorder, self.stack)
         self._warn_of_autocast = watch_autocast(self.stack, recorder)
         self.wrappers = WrapperProbe(recorder, self.stack)
         self.graphs = GraphManagerProbe(recorder, self.stack)
+        self._fused = FusedKernelProbe(self.stack)
+        with recorder.probing(Probe.FUSED_KERNELS):
+            wrap(self.stack, torch._TorchCompileInductorWrapper, "__call__", self._around_inductor)
+        watch_settings(self.stack, recorder.evidence.set_at)
+        self.imported_bytes = psutil.Process().memory_info().rss - before
+
+    def _around_inductor(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.recorder.probing(Probe.FUSED_KERNELS):
+            self._fused.install()
+        return original(*args, **kwargs)
+
+    def describe_kernels(self) -> None:
+        with self.recorder.probing(Probe.FUSED_KERNELS):
+            self.recorder.evidence.fused_kernels = self._fused.kernels()
 
     def watching_graphs(self, on_gpu: bool) -> AbstractContextManager[None]:
         """Importing the manager takes a second, which a CPU run need not pay."""

@@ -15,8 +15,9 @@ from diag.evidence import Evidence, Phase, Probe
 from diag.gpus import is_simulated
 from diag.recording import locations
 from diag.recording.failures import Fault, fault_of, simulation_hint
-from diag.recording.instruments import accelerator
+from diag.recording.instruments import accelerator, memory
 from diag.recording.instruments import profiler as profiling
+from diag.recording.instruments.work import describe_work
 from diag.recording.plan import CUPTI_STAYS, StepPlan, rank_and_world
 from diag.recording.probes.dynamo import compile_cache_state
 from diag.recording.probes.other_profilers import before_any_profiler
@@ -99,6 +100,8 @@ class LiveRun:
     def _timed(self, devices: list[torch.device]) -> Schedule:
         evidence, plan = self.evidence, self.plan
         self.recorder.phase = Phase.TIMED
+        if devices[0].type == "cpu":  # a GPU's counter is the script's own to read, so that is left alone
+            memory.reset_peak_memory(*devices)
         evidence.steps_per_round = max(plan.timed // ROUNDS, min(plan.timed, 4 if plan.timed >= 16 else 1))
         while (left := plan.warmup + plan.timed - self.steps_seen) > 0:
             if len(self._kinds_seen) > 1:
@@ -116,7 +119,7 @@ class LiveRun:
             evidence.kind_counts = dict(Counter(evidence.kind_counts) + Counter(kinds))
         if plan.timed and PREFILL in self._kinds_seen - set(evidence.kind_counts):
             evidence.notes.append("No prefill fell among the timed steps. To measure one, raise --timed.")
-        evidence.peak_memory_bytes = accelerator.peak_memory(*devices)
+        evidence.peak_memory_bytes = memory.peak_memory(devices, self.probes)
         self.save()
 
     def _traced(self, devices: list[torch.device]) -> Schedule:
@@ -137,7 +140,7 @@ class LiveRun:
         self.save()
 
     def _with_stacks(self, devices: list[torch.device]) -> Schedule:
-        evidence, last = self.evidence, self.steps_seen + 1
+        evidence, last = self.evidence, self.steps_seen + 2  # two show what grows
         self.recorder.phase = Phase.OBSERVED
         watching = self.probes.watching_graphs(devices[0].type == "cuda")
         with watching, self._profiling(devices, store.STACKS, with_stack=True):
@@ -206,6 +209,9 @@ class LiveRun:
         evidence.model_at = locations.defined_at(*self.roots.modules())
         if self.steps_seen:
             self.probes.report()
+        if evidence.stacks:
+            with suppress(RuntimeError):  # the script may be dying of a CUDA error
+                describe_work(self.probes, self.roots.modules(), accelerator.devices_in_use()[0])
         self.probes.close()
         if why is None and self.steps_seen < self.plan.total - 1:
             why = too_soon(self.steps_seen, self.plan)

@@ -21,6 +21,7 @@ from diag.results import Outputs
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 TF32_TOLERANCE = 2e-2
 _GRADIENT_SAMPLE = 4096  # elements of each parameter
+_OUTPUT_SAMPLE, _BLOCK = 2**20, 2**14
 _INPUTS_COMPARED = 8
 _OBJECT_DEPTH = 3
 _NO_RESULT = (type(None), type, torch.dtype, torch.device, torch.nn.Module, FunctionType, MethodType, Enum)
@@ -89,15 +90,19 @@ def _copied(loop: Loop, unreadable: list[str]) -> dict[str, torch.Tensor]:
     # As one vector: the gradient of some single parameters is nothing but rounding.
     gradients = [p.grad for module in loop.workload.modules() for p in module.parameters() if p.grad is not None]
     if gradients:
-        values["gradients"] = torch.cat([g.to_dense().flatten()[:_GRADIENT_SAMPLE].float().cpu() for g in gradients])
+        values["gradients"] = torch.cat(
+            [
+                (g.coalesce().values() if g.is_sparse else g.to_dense()).flatten()[:_GRADIENT_SAMPLE].float().cpu()
+                for g in gradients
+            ]
+        )
     return values
 
 
 def _readable(output: Any, name: str, unreadable: list[str], depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     for path, value in leaves(output, name):
         if isinstance(value, torch.Tensor):
-            dense = value.values() if value.layout == torch.jagged else value.to_dense()
-            yield path, dense.detach().to("cpu", copy=True)
+            yield from _sampled(value.detach(), path)
         elif (
             isinstance(value, (int, float, complex, np.ndarray, np.generic)) and np.asarray(value).dtype.kind in "biufc"
         ):
@@ -110,6 +115,25 @@ def _readable(output: Any, name: str, unreadable: list[str], depth: int = 0) -> 
             yield from _readable(fields, path, unreadable, depth + 1)
         else:
             unreadable.append(f"{path} is a {type(value).__name__}, which diag cannot look into")
+
+
+def _sampled(tensor: torch.Tensor, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """A large output is compared by its shape, evenly spread elements and the sums of its blocks, which miss none."""
+    if tensor.is_nested:
+        tensor = tensor.values() if tensor.layout == torch.jagged else torch.cat([t.flatten() for t in tensor.unbind()])
+    elif tensor.layout != torch.strided and tensor.numel() > _OUTPUT_SAMPLE and not tensor.is_mkldnn:
+        sparse = tensor.to_sparse_coo().coalesce()
+        yield from _sampled(sparse.indices(), f"{path}'s indices")
+        tensor = sparse.values()
+    tensor = tensor.to_dense()
+    if tensor.numel() <= _OUTPUT_SAMPLE:
+        yield path, tensor.to("cpu", copy=True)
+        return
+    flat = tensor.reshape(-1)
+    yield f"{path}'s shape", torch.tensor(tensor.shape)
+    yield path, flat[:: len(flat) // _OUTPUT_SAMPLE | 1].to("cpu", copy=True)
+    wide = torch.complex128 if tensor.is_complex() else torch.float32
+    yield f"{path}'s sums", torch.stack([block.to(wide).abs().sum() for block in flat.split(_BLOCK)]).cpu()
 
 
 def _public_fields(value: Any) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from diag.recording import fixes
 from diag.recording.backend_names import uses_cuda_graphs
 from diag.recording.backends.context import Context, apply_backend, require
 from diag.recording.backends.torch_compile import compile_forward
-from diag.recording.instruments import accelerator
+from diag.recording.instruments import accelerator, memory
 from diag.recording.instruments import profiler as profiling
 from diag.recording.instruments.tensors import describe_shapes
+from diag.recording.instruments.work import describe_work
 from diag.recording.options import Job
 from diag.recording.probes.dynamo import compile_cache_state, graphs_compiled
 from diag.recording.probes.graph_forecast import GraphForecast
@@ -35,6 +36,7 @@ from diag.recording.targets.workload import call_model
 from diag.recording.worker import outputs, timing
 from diag.recording.worker.loop import Loop
 from diag.recording.worker.tracing import DISCARDED, TraceInTurns, steps_to_trace
+from diag.results import Outputs
 from diag.trace import names
 
 SETTLING_CYCLES = 3  # a CUDA graph warms up, records, then replays
@@ -51,6 +53,7 @@ class BackendRun:
             fixes=list(job.fixes),
             options=msgspec.structs.asdict(job.options),
             sync=job.options.sync,
+            stated_peaks=job.options.peaks,
             asked_for_graphs=job.check or uses_cuda_graphs(job.backend),
             predicts_graphs=job.check and not job.options.simulate,
         )
@@ -94,7 +97,7 @@ class BackendRun:
         self.device = workload.device or self.device
         accelerator.make_current(self.device)
         self._describe()
-        self._checks_outputs = not (job.check or is_simulated(evidence.device))
+        self._checks_outputs = job.has_others and not (job.check or is_simulated(evidence.device))
         self.fingerprint = workload.fingerprint() if self._checks_outputs else 0.0
         evidence.model_at, evidence.cycle = workload.at, len(workload.inputs)
         evidence.notes += workload.notes
@@ -127,6 +130,7 @@ class BackendRun:
         already_compiled = bool(self.probes.wrappers.wrappers)
         if job.check and already_compiled and job.backend == "eager":
             return
+        self.context.tolerance = max([0.0, *(fixes.FIXES[name].tolerance for name in job.fixes)])
         self.context.compile_arguments = overrides or {}
         before = len(self.probes.wrappers.wrappers)
         apply_backend(job.backend, self.context)
@@ -139,6 +143,7 @@ class BackendRun:
 
     def check_outputs(self) -> None:
         if self.state is None:
+            self.evidence.outputs = None if self.job.has_others else Outputs(status="baseline")
             return
         with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
             tolerance = max(self.context.tolerance, outputs.TF32_TOLERANCE if self._may_use_tf32() else 0)
@@ -156,10 +161,11 @@ class BackendRun:
     def warm_up(self) -> None:
         for name in self.job.fixes:
             exec(fixes.FIXES[name].after_warm_up, {"torch": torch})
+        memory.release_free_memory()
         with self._phase(Phase.WARM_UP):
             self.step_s, self.evidence.steady = timing.warm_up(self.loop)
         self.evidence.steps_per_round = timing.steps_per_round(self.loop, self.step_s)
-        accelerator.reset_peak_memory(*self.loop.devices)  # compiling and the output check are not the workload's
+        memory.reset_peak_memory(*self.loop.devices)  # compiling and the output check are not the workload's
         self._describe()
 
     def timed_round(self) -> None:
@@ -192,7 +198,7 @@ class BackendRun:
 
     def _note_peak_memory(self) -> None:
         evidence = self.evidence
-        evidence.peak_memory_bytes = accelerator.peak_memory(*self.loop.devices)
+        evidence.peak_memory_bytes = memory.peak_memory(self.loop.devices, self.probes)
         evidence.fits = not has_outgrown() if is_simulated(evidence.device) else None
         if evidence.fits is False:
             reserved = max(map(torch.cuda.max_memory_reserved, self.loop.devices))
@@ -212,8 +218,11 @@ class BackendRun:
         self.recorder.phase = Phase.TRACED
         profiler = profiling.new_profiler(self.device, with_stack=True)
         with profiler, self._labelled(with_lines=True), Range(names.PHASE_PREFIX + "stacks"):
-            self.loop.run_marked(self.loop.cycle)
+            # Two steps show what grows from one to the next.
+            self.loop.run_marked(self.loop.whole_cycles(2 if 0 < self.step_s < timing.LONG_STEP_S else 1))
         profiling.save_trace(profiler, Path(self.job.folder, store.STACKS))
+        if not self.job.check:
+            describe_work(self.probes, self.workload.modules(), self.device)
         self.evidence.stacks = store.STACKS
         if self.evidence.on_gpu and graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
             self._uncompiled_stacks()
@@ -259,7 +268,7 @@ class BackendRun:
                     loop.run(1)
         else:
             self.settle()
-            accelerator.reset_peak_memory(*loop.devices)
+            memory.reset_peak_memory(*loop.devices)
             self.observe_graphs()
             self._note_peak_memory()
         self.stacks()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from diag.report.blocks import Block, Medium, Table
-from diag.report.sections import alerts, answer, changes, details, findings, footer, overview, sweep, trials
+from diag.report.sections import alerts, answer, changes, details, findings, footer, overview, sweep, trials, work
 from diag.results import Results
 
 Section = Callable[[Results], Iterator[Block]]
@@ -12,6 +12,7 @@ Section = Callable[[Results], Iterator[Block]]
 SECTIONS: list[tuple[Section, Medium]] = [
     (alerts.alerts, Medium.ALL),
     (answer.answer, Medium.ALL),
+    (work.summaries, Medium.ALL),
     (changes.counts, Medium.ALL),
     (answer.blind_spots, Medium.ALL),
     (overview.overview, Medium.ALL),

@@ -13,6 +13,7 @@ from diag.report.blocks import (
     count_cell,
     time_cell,
 )
+from diag.report.sections import work
 from diag.report.sections.facts import facts
 from diag.report.wording import detailed_runs, name_cell, place
 from diag.results import Results, Row, Run
@@ -20,6 +21,7 @@ from diag.units import size
 
 BRIEF_RUNS, FULL_RUNS = 4, 8
 TOP_ALONE, TOP_AMONG_OTHERS, TOP_GAPS, TOP_TRANSFERS = 5, 3, 3, 20
+NOTABLE_GAP = 0.02  # of the step
 _GRAPH_STATES = ("warm-up", "recording", "replay", "ungraphed")
 
 
@@ -46,17 +48,28 @@ def _name(run: Run) -> str:
 
 def _details(run: Run, is_alone: bool) -> Iterator[Block]:
     if_alone = Medium.SCREENS if is_alone else Medium.PAGE
+    by_layer = run.layers and run.bound not in ("host", "launch")
+    unless_shaped = Medium.PAGE if run.operator_shapes and run.bound == "kernel" else if_alone
     slowed = "" if run.timing else " (slowed by stacks)"
     yield Facts(facts(run))
     yield from _graph_calls(run)
     yield _transfers(run)
+    yield from work.tables(run, Medium.PAGE if run.bound in ("host", "launch") else if_alone)
     yield _rows(run, "kernels", run.kernels, TOP_ALONE if is_alone else TOP_AMONG_OTHERS, Medium.SCREENS, is_alone)
-    yield _rows(run, "operators", run.operators, TOP_ALONE, if_alone if run.on_gpu else Medium.PAGE)
-    yield _rows(run, f"modules{slowed}", run.modules, TOP_ALONE, if_alone)
+    yield _rows(run, "operators", run.operators, TOP_ALONE, unless_shaped if run.on_gpu else Medium.PAGE)
+    yield _rows(run, f"modules{slowed}", run.modules, TOP_ALONE, Medium.PAGE if by_layer else if_alone)
     yield _rows(run, f"your lines{slowed}", run.lines, TOP_ALONE, if_alone)
     yield _ranges(run, if_alone)
+    matter = any(gap.duration_us > NOTABLE_GAP * (run.time_us() or 0) for gap in run.gaps)
+    gaps_in = Medium.ALL if matter else Medium.PAGE
     gaps = [[name_cell(g.doing), Cell(g.cause), count_cell(g.step), time_cell(g.duration_us)] for g in run.gaps]
-    yield Table(["the host was in", "cause", "step", "time"], gaps, title="longest idle gaps", terminal_rows=TOP_GAPS)
+    yield Table(
+        ["the host was in", "cause", "step", "time"],
+        gaps,
+        title="longest idle gaps",
+        terminal_rows=TOP_GAPS,
+        media=gaps_in,
+    )
 
 
 def _rows(run: Run, title: str, rows: list[Row], top: int, media: Medium, is_open: bool = False) -> Table:

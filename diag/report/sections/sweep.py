@@ -71,6 +71,7 @@ def _row(cell: SweepCell, unit: str) -> dict[str, str]:
         f"{unit}/s": count(rate) if rate else NO_VALUE,
         "memory": size(cell.peak_memory_bytes),
         "speed-up": f"{'~' if cell.verdict == 'same' else ''}{cell.speedup:.2f}x" if cell.speedup else NO_VALUE,
+        "against first dtype": f"{cell.dtype_speedup:.2f}x" if cell.dtype_speedup else NO_VALUE,
         "host": f"{(parts.host_us + parts.launch_us) / parts.wall_us:.0%}" if parts and has_split else NO_VALUE,
         "problem": "does not fit" if cell.fits is False else cell.status if cell.status != "ok" else cell.problem or "",
     }
@@ -98,6 +99,12 @@ def _remarks(sweep: Sweep) -> list[str]:
         f"between batch {c.between[0]} and {c.between[1]}{group(c.seq_len, c.dtype)}."
         for c in sweep.crossings
     ]
+    for growth in sweep.memory:
+        fits = f"; a batch of about {growth.largest_batch:,} is the largest that fits" if growth.largest_batch else ""
+        lines.append(
+            f"{growth.backend}{group(growth.seq_len, growth.dtype)}: memory is {size(growth.fixed_bytes)} plus "
+            f"{size(growth.bytes_per_sample)} per sample{fits}."
+        )
     if len({curve.backend for curve in sweep.curves}) > 1 and not sweep.crossings:
         lines.append("No backends cross in this range.")
     return lines

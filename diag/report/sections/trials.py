@@ -27,10 +27,11 @@ def trials(results: Results) -> Iterator[Block]:
             Cell(f"{trial.change} ({trial.run})" if len(results.runs) > 1 else trial.change),
             *map(time_cell, (trial.baseline_us, trial.predicted_us, trial.measured_us)),
             *map(Cell, (trial.verdict, _ANSWERS[trial.finding_gone], _ANSWERS[trial.outputs_match])),
+            Cell(f"{trial.relative_error:.0e}" if trial.relative_error else NO_VALUE),
         ]
         for trial in results.trials
     ]
-    yield Table(["fix", "before", "predicted", "measured", "verdict", "finding gone", "outputs match"], rows)
+    yield Table(["fix", "before", "predicted", "measured", "verdict", "finding gone", "outputs match", "error"], rows)
     yield from map(Paragraph, _remarks(results))
     if results.recommendation:
         yield Code(results.recommendation.code)

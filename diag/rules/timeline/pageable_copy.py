@@ -1,6 +1,7 @@
 import numpy as np
 
 from diag.analysis.intervals import Intervals
+from diag.analysis.predict import Remedy
 from diag.analysis.steps import Steps
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -16,6 +17,8 @@ RULE = Rule(
 )
 COPY_SHARE = 0.01
 SMALL_COPY_BYTES = 64 * 1024  # pinning gains nothing below this
+PINNED_BYTES_PER_S = 11e9
+_OUTWARD_FIX = "Copy into a buffer made once with torch.empty(..., pin_memory=True), or reduce on the GPU first."
 
 
 def find(data: RunData) -> Verdicts:
@@ -28,9 +31,22 @@ def find(data: RunData) -> Verdicts:
     cost_us = steps.device_us(Intervals.of(copies.start, copies.end) & steps.attribution.parts["memory"])
     if cost_us > COPY_SHARE * steps.wall_us:
         amount = size(steps.per_step(copies.n_bytes.sum()))
-        message = f"{amount} per step is copied to or from pageable memory while no kernel runs."
+        inward = steps.view.timeline.names_where(names.COPY_TO_DEVICE)[copies.name]
+        is_inward = (copies.end - copies.start)[inward].sum() >= (copies.end - copies.start)[~inward].sum()
+        message = f"{amount} per step is copied {'from' if is_inward else 'to'} pageable memory while no kernel runs."
         at = data.main_line(lambda of: np.unique(of.view.ops.launch[_pageable(of)]))
-        yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(rows)))
+        pinned_us = steps.per_step(copies.n_bytes.sum()) / PINNED_BYTES_PER_S * 1e6
+        assumes = "A pinned copy reaches at least 11 GB/s, as over PCIe 3. At best it is hidden behind kernels."
+        saves_us = (max(cost_us - pinned_us, 0), cost_us)
+        yield Remedy("pin-memory", "Pin the memory", assumes, saves_us=saves_us, frees_host=True)
+        yield RULE.finding(
+            message,
+            at,
+            cost_us=cost_us,
+            per_step=steps.per_step(len(rows)),
+            fix=None if is_inward else _OUTWARD_FIX,
+            cause="to-device" if is_inward else "to-host",
+        )
 
 
 def _pageable(steps: Steps) -> Ints:

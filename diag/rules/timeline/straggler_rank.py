@@ -1,8 +1,9 @@
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from diag.analysis.collectives import CollectiveCall, collective_calls
 from diag.analysis.intervals import Intervals
 from diag.analysis.steps import Steps
 from diag.results import Finding, Run
@@ -26,6 +27,11 @@ MOST_STEPS = 0.7
 class RankWait:
     run: Run
     collective_us: list[float]  # for each step
+    calls: list[CollectiveCall] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, run: Run, steps: Steps | None) -> "RankWait":
+        return cls(run, collective_times(steps), collective_calls(steps)) if steps else cls(run, [])
 
 
 def collective_times(steps: Steps) -> list[float]:

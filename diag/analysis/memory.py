@@ -1,0 +1,95 @@
+"""What a trace's memory events say: the peak, what it consists of, and who holds it."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec.structs import replace
+
+from diag.analysis.device_view import DeviceView
+from diag.analysis.intervals import innermost
+from diag.analysis.layers import LayerTree
+from diag.analysis.stacks import lines_of
+from diag.analysis.steps import Steps
+from diag.analysis.work import backward_nodes, optimizer_steps
+from diag.results import Holder, Memory
+from diag.trace.names import OPERATOR_ROLES, Role
+from diag.trace.timeline import Allocations, Ints
+
+MAX_HOLDERS = 10
+_NEVER = np.iinfo(np.int64).max
+
+
+def allocations_of(view: DeviceView) -> Allocations:
+    found = view.timeline.allocations
+    ours = found.device == (view.device.index if view.is_asynchronous else -1)
+    if view.device.process is not None:
+        ours &= view.timeline.thread_process[found.thread] == view.device.process
+    return found.take(ours)
+
+
+def peak_bytes(view: DeviceView) -> int | None:
+    """A CPU's total leaves out all that was allocated before the trace began, so it is no peak."""
+    peak = int(allocations_of(view).total_bytes.max(initial=0))
+    return peak if peak > 0 and view.is_asynchronous else None
+
+
+def memory_of(steps: Steps, counted: Memory | None) -> Memory | None:
+    """Adds to what a live run counted of its parameters, gradients and optimizer."""
+    view, events = steps.view, allocations_of(steps.view)
+    blocks = np.flatnonzero(events.n_bytes > 0)
+    if not len(blocks):
+        return counted
+    born, size, freed = events.start[blocks], events.n_bytes[blocks], _freed_at(events)[blocks]
+    step = steps.typical.marker_of(born)
+    if not (step >= 0).any():
+        return counted
+    kept = step == step.max()  # the last step: earlier ones may still be making the optimizer's state
+    born, size, freed, thread = born[kept], size[kept], freed[kept], events.thread[blocks[kept]]
+    nodes = backward_nodes(view)
+    nodes = nodes[steps.typical.marker_of(view.host.start[nodes]) == step.max()]
+    is_gradient = view.covered(nodes).holds(born) & (freed > view.host.end[nodes].max(initial=0))
+    is_activation = ~is_gradient & ~view.covered(optimizer_steps(view)).holds(born)
+    memory = replace(counted or Memory(), activations_bytes=_peak(*(a[is_activation] for a in (born, freed, size)))[1])
+    if memory.gradients_bytes is None and is_gradient.any():
+        memory.gradients_bytes = int(size[is_gradient].sum())
+    at = _peak(born, freed, size)[0]
+    held = (born <= at) & (freed > at)
+    makers = _events_at(view, born[held], thread[held])
+    makers, sizes, tree = makers[makers >= 0], size[held][makers >= 0].tolist(), LayerTree(steps)
+    memory.lines = _holders((line and "{}:{}".format(*line) for line in lines_of(view, makers)), sizes)
+    memory.layers = _holders((tree.name_and_type(n)[0] if n >= 0 else None for n in tree.layer_of(makers)), sizes)
+    return memory
+
+
+def _freed_at(events: Allocations) -> Ints:
+    order = np.argsort(events.address, kind="stable")
+    is_released = (np.diff(events.address[order]) == 0) & (events.n_bytes[order[1:]] < 0)
+    freed = np.full(len(order), _NEVER)
+    freed[order[:-1][is_released]] = events.start[order[1:][is_released]]
+    return freed
+
+
+def _peak(born: Ints, freed: Ints, size: Ints) -> tuple[int, int]:
+    """When these blocks hold the most, and how much."""
+    times, changes = np.concatenate([[0], freed, born]), np.concatenate([[0], -size, size])
+    order = np.argsort(times, kind="stable")
+    held = np.cumsum(changes[order])
+    return int(times[order[held.argmax()]]), int(held.max())
+
+
+def _events_at(view: DeviceView, times: Ints, threads: Ints) -> Ints:
+    found, around = np.full(len(times), -1), view.events(*OPERATOR_ROLES, Role.LINE)
+    for thread in np.unique(threads):
+        own = around[view.host.thread[around] == thread]
+        inner = innermost(view.host.start[own], view.host.end[own], times[threads == thread])
+        found[threads == thread] = np.append(own, -1)[inner]
+    return found
+
+
+def _holders(owners: Iterable[str | None], sizes: list[int]) -> list[Holder]:
+    totals: Counter[str] = Counter()
+    for owner, size in zip(owners, sizes, strict=True):
+        if owner:
+            totals[owner] += size
+    return [Holder(name=name, bytes=size) for name, size in totals.most_common(MAX_HOLDERS)]

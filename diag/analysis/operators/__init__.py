@@ -1,0 +1,1 @@
+"""What each operator computes and moves, and how that compares with the device's peaks."""

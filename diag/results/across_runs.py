@@ -1,0 +1,147 @@
+"""Comparisons, trials of fixes, and sweeps."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from diag.results.run import Finding
+from diag.results.step import (
+    Counts,
+    Parts,
+)
+from diag.results.terms import Status, Verdict
+
+
+class Cause(Struct, kw_only=True):
+    name: str
+    delta_us: float
+    margin_us: float | None = None  # 95%
+    detail: str = ""
+
+
+class Change(Struct, kw_only=True):
+    """A kernel, operator or module on both sides of a comparison."""
+
+    name: str
+    kind: Literal["added", "removed", "slower", "faster", "same"]
+    baseline_us: float
+    candidate_us: float
+    baseline_count: float
+    candidate_count: float
+
+
+class Comparison(Struct, kw_only=True):
+    baseline: str
+    candidate: str
+    speedup: float | None  # None where a side is simulated
+    verdict: Verdict
+    conclusive: bool = True  # False where the data cannot tell
+    unlike: str | None = None  # why the two windows cannot be compared, and what to pass
+    simulated: bool = False  # the times are the host's alone
+    delta_us: float
+    baseline_us: float
+    candidate_us: float
+    ci_us: tuple[float, float] | None = None
+    causes: list[Cause] = []
+    view: str = "device"
+    summary: str = ""
+    kernels: list[Change] = []
+    operators: list[Change] = []
+    modules: list[Change] = []
+    new_findings: list[Finding] = []
+    gone_findings: list[Finding] = []
+    warnings: list[str] = []
+
+
+class CountChange(Struct, kw_only=True):
+    """Launches, syncs or peak memory on both sides of `diag compare`. None where a side lacks the figure."""
+
+    baseline: str
+    candidate: str
+    measure: Literal["launches", "syncs", "memory"]
+    before: float | None
+    after: float | None
+
+
+class Trial(Struct, kw_only=True):
+    change: str
+    run: str
+    predicted_us: float | None = None
+    measured_us: float | None = None
+    baseline_us: float | None = None
+    outputs_match: bool | None = None
+    relative_error: float | None = None  # of the outputs
+    finding_gone: bool | None = None
+    verdict: str = ""
+    recommended: bool = False
+    caveat: str | None = None
+    error: str | None = None
+
+
+class Recommendation(Struct, kw_only=True):
+    run: str
+    changes: list[str]
+    baseline_us: float
+    measured_us: float
+    code: str
+    caveats: list[str] = []
+
+
+class Cell(Struct, kw_only=True):
+    batch_size: int | None
+    seq_len: int | None
+    dtype: str | None
+    backend: str
+    status: Status
+    error: str | None = None
+    step_us: float | None = None
+    samples_per_s: float | None = None
+    peak_memory_bytes: int | None = None
+    speedup: float | None = None
+    verdict: Verdict | None = None
+    dtype_speedup: float | None = None  # against the first dtype
+    parts: Parts | None = None
+    bound: str | None = None
+    problem: str | None = None
+    metrics: dict[str, float] = {}
+    folder: str | None = None
+    simulated: bool = False
+    counts: Counts | None = None
+    fits: bool | None = None
+
+
+class Curve(Struct, kw_only=True):
+    """One backend's time against batch size."""
+
+    backend: str
+    seq_len: int | None
+    dtype: str | None
+    floor_us: float | None
+    floor_from: str
+    kernel_bound_from: int | None
+
+
+class Crossing(Struct, kw_only=True):
+    seq_len: int | None
+    dtype: str | None
+    between: tuple[int, int]
+    faster_before: str
+    faster_after: str
+
+
+class MemoryGrowth(Struct, kw_only=True):
+    """One backend's peak memory against batch size, as a line through its two largest batches."""
+
+    backend: str
+    seq_len: int | None
+    dtype: str | None
+    fixed_bytes: float
+    bytes_per_sample: float
+    largest_batch: int | None
+
+
+class Sweep(Struct, kw_only=True):
+    cells: list[Cell]
+    curves: list[Curve] = []
+    crossings: list[Crossing] = []
+    memory: list[MemoryGrowth] = []

@@ -1,0 +1,46 @@
+"""All that one command found."""
+
+from importlib import import_module
+
+from msgspec import Struct
+
+from diag.results.across_runs import (
+    Comparison,
+    CountChange,
+    Recommendation,
+    Sweep,
+    Trial,
+)
+from diag.results.run import Run
+from diag.results.terms import SCHEMA_VERSION
+
+
+class Results(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    diag_version: str = ""
+    command: str = ""
+    command_line: list[str] = []  # empty for a call of the Python API
+    target: str = ""
+    created: str = ""
+    folder: str | None = None
+    interrupted: bool = False
+    runs: list[Run]
+    comparisons: list[Comparison] = []
+    count_changes: list[CountChange] = []
+    trials: list[Trial] = []
+    tried_fixes: bool = False
+    recommendation: Recommendation | None = None
+    sweep: Sweep | None = None
+    script_status: int | None = None
+    warnings: list[str] = []  # about the runs together
+    notes: list[str] = []
+
+    # The reports depend on these records, so they are looked up only when one is asked to show itself.
+    def __str__(self) -> str:
+        return import_module("diag.report.terminal").as_text(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return import_module("diag.report.page").notebook_frame(self)

@@ -1,0 +1,147 @@
+"""One backend, trace or rank, with its diagnosis."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from diag.results.step import Counts, CudaGraphs, Gap, RangeRow, Row, Step, StepTimeline, Timing, Traced, Transfer
+from diag.results.terms import SAME_WITHIN, Basis, Setting, Status
+from diag.results.work import Collective, FusedKernel, Layer, Memory, OperatorShape, Roofline
+
+
+class Finding(Struct, kw_only=True):
+    code: str
+    basis: Basis = "observed"
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    library: str | None = None
+    per_step: float | None = None
+    cost_us: float | None = None
+    message: str = ""
+    fix: str = ""
+    step_kind: str | None = None  # where steps differ, and only this kind has it
+    cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
+
+
+class BlindSpot(Struct, kw_only=True):
+    """Findings that could not be looked for, so that their absence proves nothing."""
+
+    codes: list[str]
+    reason: str
+
+
+class Prediction(Struct, kw_only=True):
+    change: str
+    step_us: float
+    range_us: tuple[float, float]
+    gain_us: float = 0.0
+    advice: str = ""
+    assumes: str = ""
+    file: str | None = None
+    line: int | None = None
+
+    def is_worthwhile(self) -> bool:
+        return self.gain_us >= SAME_WITHIN * (self.step_us + self.gain_us)
+
+
+class Outputs(Struct, kw_only=True):
+    status: Literal["baseline", "match", "mismatch", "not comparable"]
+    detail: str = ""
+    max_abs_error: float | None = None
+    relative_error: float | None = None
+    tolerance: float | None = None
+
+
+class StepKind(Struct, kw_only=True):
+    """Steps that do the same work, where a run has several kinds."""
+
+    name: str
+    count: int
+    wall_us: float  # of one
+    share: float  # of all the steps' time
+    timing: Timing | None = None
+    traced: Traced | None = None
+    step: Step | None = None
+    bound: str | None = None
+    findings: list[Finding] = []
+    magnitudes: dict[str, float] = {}
+    kernels: list[Row] = []
+
+
+class Run(Struct, kw_only=True):
+    name: str
+    status: Status = "ok"
+    error: str | None = None
+    device: str | None = None
+    on_gpu: bool = False  # on any accelerator
+    accelerator: str | None = None  # cuda, xpu, mtia or mps; cuda includes ROCm
+    simulated: bool = False  # no kernel ran, so times are the host's alone
+    backend: str | None = None
+    fixes: list[str] = []  # applied by --try-fixes
+    options: dict[str, Setting] = {}
+    rank: int | None = None
+    world_size: int | None = None
+    is_compiled: bool = False
+    side: Literal["baseline", "candidate"] | None = None  # in `diag compare`
+    trace: str | None = None  # relative to the run folder where it lies inside it
+    timing: Timing | None = None
+    traced: Traced | None = None
+    step: Step | None = None
+    bound: str | None = None
+    step_kinds: list[StepKind] = []
+    step_kind: str | None = None  # which of those the figures here describe; None for all of them together
+    findings: list[Finding] = []
+    magnitudes: dict[str, float] = {}  # how much there is of each fault that has a threshold, over it or not
+    blind_spots: list[BlindSpot] = []
+    predictions: list[Prediction] = []
+    floor_us: float | None = None
+    replayed_us: float | None = None  # the step as the dependency model replays it, unchanged
+    prediction_note: str | None = None
+    kernels: list[Row] = []
+    operators: list[Row] = []
+    modules: list[Row] = []
+    lines: list[Row] = []
+    operator_shapes: list[OperatorShape] = []
+    layers: list[Layer] = []
+    fused_kernels: list[FusedKernel] = []
+    roofline: Roofline | None = None
+    collectives: list[Collective] = []
+    ranges: list[RangeRow] = []
+    gaps: list[Gap] = []
+    counts: Counts | None = None
+    transfers: list[Transfer] = []
+    guards: str | None = None  # what the guard time consists of
+    cuda_graphs: CudaGraphs | None = None
+    outputs: Outputs | None = None
+    peak_memory_bytes: int | None = None
+    memory: Memory | None = None
+    fits: bool | None = None  # in the simulated GPU's memory
+    metrics: dict[str, float] = {}
+    components_us: dict[str, float] = {}
+    environment: dict[str, str] = {}
+    repairs: list[str] = []
+    warnings: list[str] = []  # shown before everything else
+    notes: list[str] = []
+    picture: StepTimeline | None = None  # saved beside the JSON document, not in it
+
+    def time_us(self) -> float | None:
+        """The best figure for one step: unprofiled where there is one."""
+        if self.timing:
+            return self.timing.median_us
+        return self.step.wall_us if self.step else None
+
+    def samples_us(self) -> list[float]:
+        """The measurements behind time_us()."""
+        return self.timing.rounds_us if self.timing else self.traced.typical_us if self.traced else []
+
+    def of_kind(self, kind: StepKind) -> "Run":
+        """One kind of step, as a run of its own."""
+        own = {name: getattr(kind, name) for name in ("timing", "traced", "step", "bound", "magnitudes", "kernels")}
+        if kind.name != self.step_kind:
+            own |= {"operators": [], "modules": [], "transfers": []}
+        return replace(self, name=f"{self.name} {kind.name}", step_kind=kind.name, findings=list(kind.findings), **own)
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings)

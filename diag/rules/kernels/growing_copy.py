@@ -1,0 +1,44 @@
+import math
+
+import numpy as np
+
+from diag.analysis.operators.calls import Alike
+from diag.analysis.predict import Remedy
+from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.units import duration
+
+RULE = Rule(
+    code="growing-copy",
+    meaning="torch.cat adds a little to a large tensor again and again, and copies all of it each time.",
+    evidence="Concatenations whose result is the large input of a later one, where they take over 5% of the step.",
+    fix="Allocate the tensor once at its full size, and write into a slice. In transformers, use a static cache.",
+)
+COPY_SHARE = 0.05
+ADDED_SHARE = 0.2  # of the result, at most
+
+
+def find(data: RunData) -> Verdicts:
+    appends = [(group, sizes) for group in data.shaped_calls if (sizes := _before_and_after(group))]
+    before, after = ({sizes[side] for _, sizes in appends} for side in (0, 1))
+    chained = [group for group, (old, new) in appends if old in after or new in before]
+    # Layers that each add a fixed amount, as in a DenseNet, repeat their sizes in every step.
+    is_fixed = len(data.calls.steps.typical) > 1 and all(group.count >= 1 for group in chained)
+    spent_us = 0 if is_fixed and not data.evidence.generates else sum(group.kernel_us for group in chained)
+    yield Magnitude(spent_us)
+    if spent_us > COPY_SHARE * data.step.wall_us:
+        yield Remedy("preallocate", "Allocate the tensor once", saves_us=(0.6 * spent_us, spent_us))
+        shape = list(max(chained[-1].inputs.listed, key=math.prod))
+        yield RULE.finding(
+            f"torch.cat copies a growing tensor, of shape {shape}, for {duration(spent_us)} per step.",
+            data.costliest_line(np.concatenate([group.events for group in chained])),
+            cost_us=spent_us,
+            per_step=sum(group.count for group in chained),
+        )
+
+
+def _before_and_after(group: Alike) -> tuple[int, int] | None:
+    """In elements."""
+    sizes = [math.prod(shape) for shape in group.inputs.listed]
+    is_append = group.name == "aten::cat" and sizes and sum(sizes) > max(sizes) >= (1 - ADDED_SHARE) * sum(sizes)
+    return (max(sizes), sum(sizes)) if is_append else None

@@ -1,0 +1,51 @@
+import numpy as np
+
+from diag.analysis.operators.calls import Alike
+from diag.analysis.operators.formulas import PRODUCT, product_sizes
+from diag.analysis.predict import Remedy
+from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace import names
+from diag.units import duration
+
+RULE = Rule(
+    code="misaligned-matmul",
+    meaning="A 16-bit matrix product's inner or last dimension is no multiple of 8, so it gets a slow kernel.",
+    evidence="Such products, or kernels that are named for that alignment, where they take over 5% of the step.",
+    fix="Pad the odd dimension, such as a vocabulary or a sequence, to a multiple of 64. "
+    "With record_shapes=True diag names it.",
+)
+MISALIGNED_SHARE = 0.05
+ALIGNMENT, BEST_ALIGNMENT = 8, 64
+LEAST_GAIN, MOST_GAIN = 0.2, 0.8
+
+
+def find(data: RunData) -> Verdicts:
+    steps = data.cuda_work
+    spent_us, at = data.kernels_named(names.MISALIGNED_KERNEL)
+    message, fix = "Matrix products run kernels for misaligned data", None
+    groups = [group for group in (data.operator_calls.groups if data.operator_calls else []) if _odd_size(group)]
+    if groups:
+        size = _odd_size(max(groups, key=lambda group: group.kernel_us))
+        groups = [group for group in groups if _odd_size(group) == size]
+        spent_us = sum(group.kernel_us for group in groups)
+        at = data.costliest_line(np.concatenate([group.events for group in groups]))
+        message = f"A dimension of {size} is no multiple of {ALIGNMENT}, and its matrix products run"
+        fix = f"Pad it from {size} to {_padded(size, BEST_ALIGNMENT)}, or at least to {_padded(size, ALIGNMENT)}."
+    yield Magnitude(spent_us)
+    if spent_us > MISALIGNED_SHARE * steps.wall_us:
+        yield Remedy("padding", "Pad the dimension", saves_us=(LEAST_GAIN * spent_us, MOST_GAIN * spent_us))
+        cost_us = spent_us * (LEAST_GAIN + MOST_GAIN) / 2
+        yield RULE.finding(f"{message} for {duration(spent_us)} per step.", at, cost_us=cost_us, fix=fix)
+
+
+def _odd_size(group: Alike) -> int:
+    """0 for none. Padding a small dimension would add more work than it saves."""
+    if not (group.cost and PRODUCT.search(group.name) and group.inputs.dtype in ("float16", "bfloat16")):
+        return 0
+    _, _, inner, last = product_sizes(group.name, group.inputs)
+    return next((size for size in (inner, last) if size % ALIGNMENT and size > BEST_ALIGNMENT), 0)
+
+
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

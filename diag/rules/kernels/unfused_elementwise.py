@@ -1,0 +1,58 @@
+import numpy as np
+
+from diag.analysis.operators.formulas import ELEMENTWISE
+from diag.analysis.predict import Remedy
+from diag.analysis.work import Work, optimizer_steps
+from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.trace import names
+from diag.trace.timeline import Mask
+from diag.units import count, duration
+
+RULE = Rule(
+    code="unfused-elementwise",
+    meaning="Elementwise kernels run one after another, and each reads and writes the whole tensor.",
+    evidence="Runs of three or more such kernels, long enough to be limited by memory, that take over 25% of the step.",
+    fix="Compile that code with torch.compile, which fuses each run into one kernel.",
+)
+CHAIN_SHARE = 0.25
+MIN_CHAIN = 3
+MIN_KERNEL_NS, MIN_CPU_KERNEL_NS = 8_000, 50_000  # shorter ones cost their launch, which host-bound covers
+_OPTIMIZER_FIX = "Make the optimizer with fused=True."
+
+
+def find(data: RunData) -> Verdicts:
+    steps = data.timed_work
+    view, work = steps.view, Work.of(steps.view)
+    work = work.take(steps.typical.marker_of(work.asked_at) >= 0)
+    pattern = names.ELEMENTWISE_KERNEL if view.is_asynchronous else ELEMENTWISE
+    is_copy = view.timeline.names_where(lambda name: "copy" in name or "Fill" in name)
+    chained, n_chains = _chains((view.timeline.names_where(pattern) & ~is_copy)[work.name])
+    spent_us = steps.per_step(work.length[chained].sum()) / 1e3
+    yield Magnitude(spent_us)
+    shortest_ns = MIN_KERNEL_NS if view.is_asynchronous else MIN_CPU_KERNEL_NS
+    if spent_us <= CHAIN_SHARE * steps.wall_us or work.length[chained].mean() < shortest_ns:
+        return
+    updating = view.covered(optimizer_steps(view)).holds(work.asked_at)
+    in_optimizer = work.length[chained & updating].sum() > work.length[chained].sum() / 2
+    cost_us = spent_us * (1 - n_chains / chained.sum())
+    yield Remedy("fusion", "Fuse the elementwise kernels", saves_us=(cost_us / 3, spent_us))
+    at = data.location(None)
+    if view.timeline.has_operators:
+        calls = data.calls
+        at = data.costliest_line(
+            calls.steps.view.named(calls.event, calls.steps.view.timeline.names_where(ELEMENTWISE))
+        )
+    yield RULE.finding(
+        f"{count(steps.per_step(chained.sum()))} elementwise kernels run in a row, for {duration(spent_us)} per step.",
+        at,
+        cost_us=cost_us,
+        fix=_OPTIMIZER_FIX if in_optimizer else None,
+        cause="optimizer" if in_optimizer else "model",
+    )
+
+
+def _chains(is_elementwise: Mask) -> tuple[Mask, int]:
+    run = np.cumsum(~is_elementwise)
+    lengths = np.bincount(run, is_elementwise)
+    return is_elementwise & (lengths[run] >= MIN_CHAIN), int((lengths >= MIN_CHAIN).sum())
