@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import fixes, reading, replay, residual, scripts, simulator, timing
+from benchmarks import causes, fixes, reading, replay, residual, scripts, simulator, timing
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "timing": timing.figures,
     "verdicts": timing.verdicts,
     "residual": residual.figures,
+    "causes": causes.figures,
     "scripts": scripts.figures,
     "simulator": simulator.figures,
     "replay": replay.figures,

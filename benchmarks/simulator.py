@@ -9,6 +9,8 @@ from benchmarks.measuring import MODELS, SAMPLES, TRACES, Figure, Skipped, Works
 from diag.results import Run
 
 _REAL = TRACES.with_name("more-traces") / "mlptrain_5080_memory.json.gz"
+# torch's long-standing default. Recent releases give this GPU 32 MB for each thread instead.
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG=:4096:2:16:8"
 
 
 def figures(shop: Workshop) -> Iterator[Figure]:
@@ -16,7 +18,8 @@ def figures(shop: Workshop) -> Iterator[Figure]:
     if not _REAL.exists():
         raise Skipped(f"{_REAL} is missing; set DIAG_TRACES")
     out = shop.new_out()
-    shop.cost(shop.cuda_python, "-m", "diag", "run", "--simulate", "rtx5080", "--out", out, MODELS / "mlp_training.py")
+    command = (shop.cuda_python, "-m", "diag", "run", "--simulate", "rtx5080", "--out", out, MODELS / "mlp_training.py")
+    shop.cost("env", _WORKSPACE, *command)
     (simulated,), (real,) = diag.load(out).runs, diag.analyze(_REAL).runs
     assert simulated.counts and real.counts and simulated.peak_memory_bytes
     ours, theirs = _torchs_own_kernels(simulated), _torchs_own_kernels(real)

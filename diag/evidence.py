@@ -80,6 +80,7 @@ class Signal(Struct, kw_only=True):
     per_step: float | None = None
     took_us: float | None = None
     predicted: bool = False
+    skips_function: bool = False  # of a break: as in a try block, where Dynamo cannot resume
     static_input_moved: bool = False  # of a re-recording: a parameter or buffer has a new address
 
 
@@ -98,6 +99,49 @@ class Turn(Struct, kw_only=True):
 
     steps: int
     untraced_us: float
+
+
+class Loader(Struct, kw_only=True):
+    """A DataLoader that the steps draw from."""
+
+    at: Location = Location()
+    workers: int = 0
+    is_persistent: bool = False
+    is_pinned: bool = False
+
+
+class Stall(Struct, kw_only=True):
+    """Where the main thread was found during a step that ran long."""
+
+    step: int
+    at: Location = Location()
+    functions: list[str] = []  # the library's, beneath that line, as file:function
+
+
+class Collection(Struct, kw_only=True):
+    """The garbage collector's automatic runs in one step."""
+
+    step: int
+    us: float
+
+
+class HostLog(Struct, kw_only=True):
+    """What the process did during the timed steps."""
+
+    steps_us: list[float] = []  # a script's, by the host's clock
+    kinds: list[str] = []
+    token_widths: list[int] = []  # of each call of the model
+    called_at: Location = Location()
+    collections: list[Collection] = []
+    stalls: list[Stall] = []
+    loaders: list[Loader] = []
+    wall_us: float = 0.0
+    runnable_us: float | None = None  # the main thread was ready, and had no core
+    added_hooks: int = 0
+    added_bytes: int = 0
+    debug_modes: list[str] = []
+    threads: int = 0
+    cores: float = 0.0  # that this process may use
 
 
 class Evidence(Struct, kw_only=True):
@@ -126,6 +170,7 @@ class Evidence(Struct, kw_only=True):
     stack_kinds: list[str] = []
     kind_counts: dict[str, int] = {}  # among the timed steps
     timed_steps: int = 0
+    host_log: HostLog | None = None
     observed_steps: int = 0
     sync: str = "round"
     trace: str | None = None
@@ -142,6 +187,7 @@ class Evidence(Struct, kw_only=True):
     asked_for_graphs: bool = False  # by the backend, or by the user's own code
     predicts_graphs: bool = False
     model_at: Location = Location()
+    compiled_at: Location | None = None  # the first compiled function that ran
     sources: dict[str, str] = {}  # by file:line
     guards: str | None = None
     thunder_prologue: bool = False  # the guards are thunder.jit's, and not Dynamo's

@@ -62,6 +62,19 @@ def memory_of(steps: Steps, counted: Memory | None) -> Memory | None:
     return memory
 
 
+def kept_across_steps(steps: Steps) -> tuple[int, tuple[str, int] | None]:
+    """What the first of several steps allocates and none frees, and the line that makes most of it."""
+    events = allocations_of(steps.view)
+    is_kept = (events.n_bytes > 0) & (_freed_at(events) == _NEVER) & (steps.windows.marker_of(events.start) == 0)
+    if len(steps.windows) < 2 or not is_kept.any():
+        return 0, None
+    kept, totals = events.take(is_kept), Counter[tuple[str, int] | None]()
+    makers = _events_at(steps.view, kept.start, kept.thread)
+    for line, size in zip(lines_of(steps.view, makers[makers >= 0]), kept.n_bytes[makers >= 0].tolist(), strict=True):
+        totals[line] += size
+    return int(kept.n_bytes.sum()), max(totals, key=totals.__getitem__, default=None)
+
+
 def _freed_at(events: Allocations) -> Ints:
     order = np.argsort(events.address, kind="stable")
     is_released = (np.diff(events.address[order]) == 0) & (events.n_bytes[order[1:]] < 0)

@@ -25,7 +25,7 @@ def notes_on(steps: Steps, evidence: Evidence) -> list[str]:
     if (long := walls[left_out & (walls > FAR_LONGER * steps.wall_us * 1e3)]).size:
         notes.append(
             f"The typical step leaves out {plural(long.size, 'far longer step')}, of up to "
-            f"{duration(long.max() / 1e3)}. Work that comes only now and then, such as a checkpoint, is not diagnosed."
+            f"{duration(long.max() / 1e3)}. With them, the mean is {duration(walls.mean() / 1e3)}."
         )
     if len(view.events(Role.FRAME)):
         notes.append("The trace was recorded with stacks, which can nearly double host time.")

@@ -23,6 +23,7 @@ from diag.diagnose.work import add_work
 from diag.evidence import Evidence
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
+from diag.rules.advice import with_fitting_advice
 from diag.rules.apply import apply_rules
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
@@ -86,15 +87,19 @@ def _diagnose(
         add_work(run, evidence, steps, calls)
     is_start_up = bool(run.traced and run.traced.is_start_up)
     diagnosis = apply_rules(
-        RunData(evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up, calls, run.collectives)
+        RunData(
+            evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up, calls, eager, run.collectives
+        )
     )
     run.findings, run.magnitudes, run.blind_spots = diagnosis.findings, diagnosis.magnitudes, diagnosis.blind_spots
+    run.notes += diagnosis.notes
     mark_as_alone(run)
     if doubt := _traced_other_work(run, evidence):
         run.warnings.append(doubt)
         run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
     elif steps and not run.simulated:
         _predict(run, evidence, steps, diagnosis.remedies)
+    run.findings = with_fitting_advice(run)
     if evidence.graph_calls:
         run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
     if run.timing and not run.simulated:
@@ -168,6 +173,7 @@ def _timing(evidence: Evidence) -> Timing | None:
         return None
     return Timing(
         median_us=statistics.median(evidence.rounds_us),
+        mean_us=statistics.fmean(evidence.rounds_us),
         ci_us=median_interval(evidence.rounds_us),
         first_call_us=evidence.first_call_us,
         compile_cache=evidence.compile_cache,

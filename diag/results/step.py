@@ -10,6 +10,7 @@ from diag.results.terms import PARTS
 class Timing(Struct, kw_only=True):
     median_us: float
     ci_us: tuple[float, float]
+    mean_us: float | None = None  # with the slow steps in it
     first_call_us: float | None = None
     compile_cache: str | None = None
     rounds_us: list[float] = []

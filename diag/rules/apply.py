@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from diag.analysis.predict import Remedy
 from diag.results import BlindSpot, Finding
 from diag.rules.catalogue import CATALOGUE
-from diag.rules.rule import Blind, Magnitude
+from diag.rules.rule import Blind, Magnitude, Note
 from diag.rules.run_data import RunData
 
 
@@ -15,6 +15,7 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     remedies: list[Remedy] = field(default_factory=list)
     magnitudes: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     blind_spots: list[BlindSpot] = field(default_factory=list)
 
 
@@ -27,6 +28,8 @@ def apply_rules(data: RunData) -> Diagnosis:
                     diagnosis.findings.append(verdict)
                 elif isinstance(verdict, Magnitude):
                     diagnosis.magnitudes[rule.code] = float(verdict.amount)
+                elif isinstance(verdict, Note):
+                    diagnosis.notes.append(verdict.text)
                 else:
                     diagnosis.remedies.append(verdict)
         except Blind as reason:

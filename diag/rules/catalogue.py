@@ -13,6 +13,7 @@ FAMILIES = {
     "compiler": "Compiler",
     "cuda_graphs": "CUDA graphs",
     "timeline": "Timeline",
+    "host": "Host",
     "kernels": "Kernels",
     "ranks": "Ranks",
     "trust": "Trust",

@@ -15,8 +15,15 @@ class Magnitude:
     amount: float
 
 
+@dataclass(frozen=True)
+class Note:
+    """Worth knowing, and no fault of the steps."""
+
+    text: str
+
+
 # Beside its findings, a test yields the work that each fix would remove, where the gain can be predicted.
-Verdicts = Iterator[Finding | Remedy | Magnitude]
+Verdicts = Iterator[Finding | Remedy | Magnitude | Note]
 
 
 class Blind(Exception):
@@ -49,8 +56,8 @@ class Rule:
             line=at.line,
             source=at.source,
             library=at.library,
-            per_step=per_step,
-            cost_us=cost_us,
+            per_step=None if per_step is None else float(per_step),
+            cost_us=None if cost_us is None else float(cost_us),
             message=message,
             fix=fix or self.fix,
             cause=cause,

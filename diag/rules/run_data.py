@@ -14,7 +14,7 @@ from diag.analysis.intervals import Intervals
 from diag.analysis.operators.calls import Alike, Calls
 from diag.analysis.stacks import lines_of, user_events
 from diag.analysis.steps import Steps, host_limits
-from diag.evidence import Evidence, Location, Probe, Signal, SignalKind
+from diag.evidence import Evidence, HostLog, Location, Probe, Signal, SignalKind
 from diag.results import Collective, Step, Transfer
 from diag.rules.rule import Blind
 from diag.trace.timeline import Ints
@@ -36,6 +36,7 @@ class RunData:
     simulated: bool = False
     is_start_up: bool = False
     operator_calls: Calls | None = None
+    eager: Steps | None = None  # the same steps with the compiler off
     collectives: list[Collective] = field(default_factory=list)
 
     @property
@@ -116,6 +117,13 @@ class RunData:
         for probe in probes:
             if probe in self.evidence.blind_probes:
                 raise Blind(f"diag cannot see {probe.value} here")
+
+    @property
+    def host_log(self) -> HostLog:
+        if self.evidence.host_log is None:
+            self.require_probes()
+            raise Blind(NOTHING_TIMED)
+        return self.evidence.host_log
 
     def require_operators(self) -> None:
         if not self.steps.view.timeline.has_operators:

@@ -20,6 +20,7 @@ from diag.units import shorten
 _BREAK_LOGGERS = ("symbolic_convert", "convert_frame", "exc")
 _BREAK_AT = re.compile(r"in user code at (.+):(\d+)")
 _IN_LOOP = re.compile(r"graph break in loop|graph break in a for/while loop", re.IGNORECASE)
+_CANNOT_RESUME = re.compile(r"Failed to handle graph break|Graph break: skip|cannot resume from")
 _RESUMED = re.compile(r"^(torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$")
 _PREAMBLE = re.compile(r"^(Failed to handle graph break|Encountered graph break|Graph break: skip|\*\*\*)")
 _ALSO_EXPLAINED_BY = {SignalKind.BREAK: (SignalKind.LOOP_BREAK,), SignalKind.RECOMPILE: (SignalKind.RECOMPILE_LIMIT,)}
@@ -133,9 +134,10 @@ class DynamoProbe:
             if found:
                 traced = locations.frames_in(message.partition("User code traceback")[2])
                 self._last_break = locations.locate([*locations.users_stack(), *traced, (found[1], int(found[2]))])
-                self.recorder.add(
+                signal = self.recorder.add(
                     SignalKind.BREAK, self._last_break, _reason(message), subject=function, region=current_compile_id()
                 )
+                signal.skips_function |= bool(_CANNOT_RESUME.search(message))
             if self._last_break and _IN_LOOP.search(message):
                 self.recorder.add(SignalKind.LOOP_BREAK, self._last_break, _reason(message), subject=function)
 
@@ -144,7 +146,7 @@ class DynamoProbe:
         with self.recorder.probing(Probe.RECOMPILES):
             code, reason = frame.f_code, reasons[0] if reasons else ""
             text = in_plain_words(reason, frame.f_locals, frame.f_globals) if reason else "torch gave no reason"
-            frames = [*locations.users_stack(), (code.co_filename, code.co_firstlineno), *_guarded_at(reason, code)]
+            frames = [*locations.users_stack(), *_definition(frame), *_guarded_at(reason, code)]
             self._last_recompile = self.recorder.add(
                 SignalKind.RECOMPILE,
                 locations.locate(frames),
@@ -156,7 +158,8 @@ class DynamoProbe:
 
     def _on_warning(self, message: str) -> None:
         with self.recorder.probing(Probe.LIMIT_AND_FALLBACKS):
-            if failed := re.match(r"WON'T CONVERT (\S+) (.+) line (\d+)", message):
+            failed = re.match(r"WON'T CONVERT (\S+) (.+) line (\d+)", message)
+            if failed and "recompile limit exceeded" not in message:
                 errors = re.findall(r"^[\w.]*(?:Error|Exception|Failed|Unsupported)\b.*$", message, re.MULTILINE)
                 at = locations.locate([*locations.users_stack(), (failed[2], int(failed[3]))])
                 self.recorder.add(
@@ -183,6 +186,14 @@ class DynamoProbe:
 def _function_name(code: CodeType) -> str:
     name = _RESUMED.sub(r"\2", code.co_name)
     return name if locations.is_users(code.co_filename) or name not in ("inner", "wrapper") else "forward"
+
+
+def _definition(frame: Any) -> locations.Frames:
+    """Where the frame is a library's decorator, the user's function inside it follows."""
+    wrapped = [*frame.f_locals.values()][:8] if not locations.is_users(frame.f_code.co_filename) else []
+    inner = locations.defined_at(*filter(callable, wrapped))
+    own = [(frame.f_code.co_filename, frame.f_code.co_firstlineno)]
+    return [(inner.file, inner.line)] if inner.file and inner.line else own
 
 
 def _guarded_at(reason: str, code: CodeType) -> locations.Frames:

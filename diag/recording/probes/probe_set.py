@@ -16,7 +16,8 @@ from diag.recording.probes.fused_kernels import FusedKernelProbe
 from diag.recording.probes.graph_manager import GraphManagerProbe
 from diag.recording.probes.inductor import cpp_kernel_labels
 from diag.recording.probes.lines import line_ranges
-from diag.recording.probes.patching import wrap
+from diag.recording.probes.loaders import LoaderProbe
+from diag.recording.probes.patching import replace, wrap
 from diag.recording.probes.settings import watch_settings
 from diag.recording.probes.wrappers import WrapperProbe
 from diag.recording.recorder import Recorder
@@ -35,6 +36,7 @@ class Probes:
         self._fused = FusedKernelProbe(self.stack)
         with recorder.probing(Probe.FUSED_KERNELS):
             wrap(self.stack, torch._TorchCompileInductorWrapper, "__call__", self._around_inductor)
+        self.loaders = LoaderProbe(self.stack)
         watch_settings(self.stack, recorder.evidence.set_at)
         self.imported_bytes = psutil.Process().memory_info().rss - before
 
@@ -62,13 +64,17 @@ class Probes:
             yield
 
     @contextmanager
-    def lines_without_compiler(self) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), line_ranges(self.recorder.evidence.sources, set()):
-            yield
+    def lines_without_compiler(self, validates_args: bool) -> Iterator[None]:
+        with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+            replace(stack, torch.distributions.Distribution, "_validate_args", validates_args)
+            with line_ranges(self.recorder.evidence.sources, set()):
+                yield
 
     def report(self) -> None:
         evidence = self.recorder.evidence
         self._dynamo.cross_check()
+        if evidence.host_log:
+            evidence.host_log.loaders = self.loaders.in_use
         if not evidence.on_gpu:
             self._warn_of_autocast()
         with self.recorder.probing(Probe.UNUSED_WRAPPERS):

@@ -23,5 +23,7 @@ def watch_settings(stack: ExitStack, set_at: dict[str, Location]) -> None:
     watch(torch, "set_default_dtype", lambda dtype: f"default dtype {str(dtype).removeprefix('torch.')}")
     watch(torch, "set_num_threads", lambda *_: "threads")
     watch(torch, "use_deterministic_algorithms", lambda *_: "deterministic")
+    for hook in ("forward_hook", "forward_pre_hook", "full_backward_hook"):
+        watch(torch.nn.Module, f"register_{hook}", lambda *_: "hook")
     for mode in (torch.autograd.set_detect_anomaly, torch.autograd.detect_anomaly):
         watch(mode, "__init__", lambda *_: "anomaly")

@@ -75,6 +75,11 @@ class WrapperProbe:
     def report(self, ran_eagerly: set[CodeType]) -> None:
         """An uncalled wrapper may be inlined in another, or not part of this step. Then it does not run eagerly."""
         called = [wrapper for wrapper in self.wrappers if wrapper.called]
+        if called:
+            code = called[0].code
+            is_users = code and locations.is_users(code.co_filename)
+            at = locations.locate([(code.co_filename, code.co_firstlineno)]) if code and is_users else called[0].at
+            self.recorder.evidence.compiled_at = at if at.file else None
         compiled_nothing = graphs_compiled() == self._graphs_before
         for wrapper in self.wrappers:
             bypassed = wrapper.code in ran_eagerly and all(wrapper.code is not other.code for other in called)

@@ -11,11 +11,14 @@ _TOKEN_DTYPES = (torch.int64, torch.int32)
 def kind_of_call(root: Any, inputs: tuple[Any, ...]) -> str:
     if trains(root):
         return TRAIN
-    # Token ids are the narrowest: an attention mask is as wide as the whole sequence.
+    width = token_width(inputs)
+    return EVAL if width is None else DECODE if width == 1 else PREFILL
+
+
+def token_width(inputs: tuple[Any, ...]) -> int | None:
+    """Token ids are the narrowest integers: an attention mask is as wide as the whole sequence."""
     widths = [x.shape[-1] for x in inputs if type(x) is torch.Tensor and x.ndim == 2 and x.dtype in _TOKEN_DTYPES]
-    if not widths:
-        return EVAL
-    return DECODE if min(widths) == 1 else PREFILL
+    return min(widths, default=None)
 
 
 def trains(root: Any) -> bool:

@@ -17,6 +17,7 @@ from diag.recording import locations
 from diag.recording.failures import Fault, fault_of, simulation_hint
 from diag.recording.instruments import accelerator, memory
 from diag.recording.instruments import profiler as profiling
+from diag.recording.instruments.host_watch import HostWatch
 from diag.recording.instruments.work import describe_work
 from diag.recording.plan import CUPTI_STAYS, StepPlan, rank_and_world
 from diag.recording.probes.dynamo import compile_cache_state
@@ -93,11 +94,16 @@ class LiveRun:
         self.evidence.compile_cache = compile_cache_state()
         devices = accelerator.devices_in_use()
         self.roots.stop_discovering()
-        yield from self._timed(devices)
+        watch = HostWatch(self.roots.modules(), devices[0])
+        self.evidence.host_log = watch.log if self.plan.timed else None
+        with watch.watching(), watch.sampling_long_steps():
+            yield from self._timed(devices, watch)
+        self.evidence.peak_memory_bytes = memory.peak_memory(devices, self.probes)
+        self.save()
         yield from self._traced(devices)
         yield from self._with_stacks(devices)
 
-    def _timed(self, devices: list[torch.device]) -> Schedule:
+    def _timed(self, devices: list[torch.device], watch: HostWatch) -> Schedule:
         evidence, plan = self.evidence, self.plan
         self.recorder.phase = Phase.TIMED
         if devices[0].type == "cpu":  # a GPU's counter is the script's own to read, so that is left alone
@@ -111,6 +117,7 @@ class LiveRun:
             began = time.perf_counter()
             for _ in range(min(evidence.steps_per_round, left)):
                 kinds.append((yield))
+                watch.end_step(kinds[-1])
             accelerator.synchronize(*devices)
             if len(set(kinds)) == 1:  # the mean of a mixed round is a time that no step has
                 evidence.rounds_us.append((time.perf_counter() - began) / len(kinds) * 1e6)
@@ -119,8 +126,6 @@ class LiveRun:
             evidence.kind_counts = dict(Counter(evidence.kind_counts) + Counter(kinds))
         if plan.timed and PREFILL in self._kinds_seen - set(evidence.kind_counts):
             evidence.notes.append("No prefill fell among the timed steps. To measure one, raise --timed.")
-        evidence.peak_memory_bytes = memory.peak_memory(devices, self.probes)
-        self.save()
 
     def _traced(self, devices: list[torch.device]) -> Schedule:
         evidence, calibration = self.evidence, profiling.Calibration(devices[0])

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from diag.evidence import Phase
 from diag.recording import locations
 from diag.recording.instruments.accelerator import is_capturing
 from diag.recording.probes.patching import hide_from_dynamo, wrap
 from diag.recording.probes.torch_internals import unwrapped
 from diag.recording.probes.wrappers import Wrapper
-from diag.recording.script.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
+from diag.recording.script.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, token_width, trains
 from diag.recording.script.live_run import LiveRun
 
 
@@ -144,6 +145,7 @@ class StepFinder:
             self._between_optimizer_steps(root)
         elif root is self.source:
             if not self.has_optimizer or isinstance(root, Wrapper):
+                self._note_width(inputs)
                 self._step(kind_of_call(root, inputs))
         elif self.source is None and self._suits(root):
             self._calls[id(root)] += 1
@@ -153,6 +155,13 @@ class StepFinder:
                 self._choose(root, f"from one call of {_name(root)} to the next")
                 self._kind = kind_of_call(root, inputs)
                 self._step(self._kind)
+
+    def _note_width(self, inputs: tuple[Any, ...]) -> None:
+        log = self.run.evidence.host_log
+        if log and self.run.recorder.phase == Phase.TIMED and (width := token_width(inputs)):
+            if not log.token_widths:
+                log.called_at = locations.locate(locations.users_stack())
+            log.token_widths.append(width)
 
     def _suits(self, root: Any) -> bool:
         if self.wanted not in (None, "module"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import torch
+from torch.distributions import Distribution
 
 from diag import store
 from diag.evidence import Evidence, Phase, Probe, SignalKind
@@ -17,6 +18,7 @@ from diag.recording.backends.context import Context, apply_backend, require
 from diag.recording.backends.torch_compile import compile_forward
 from diag.recording.instruments import accelerator, memory
 from diag.recording.instruments import profiler as profiling
+from diag.recording.instruments.host_watch import HostWatch
 from diag.recording.instruments.tensors import describe_shapes
 from diag.recording.instruments.work import describe_work
 from diag.recording.options import Job
@@ -111,6 +113,7 @@ class BackendRun:
     def first_call(self) -> None:
         workload = self.workload
         self.context = Context(workload, self.device, self.recorder, self.job.scratch, self.job.peers)
+        self._validates_args = Distribution._validate_args  # torch.compile turns this off for the whole process
         self._apply_backend()
         marks = self.options.mark_step or any(fixes.FIXES[name].marks_steps for name in self.job.fixes)
         self.loop = Loop(workload, self.device, self.options.sync == "step", marks)
@@ -164,12 +167,14 @@ class BackendRun:
         memory.release_free_memory()
         with self._phase(Phase.WARM_UP):
             self.step_s, self.evidence.steady = timing.warm_up(self.loop)
+        self._host_watch = HostWatch(self.workload.modules(), self.device)
+        self.evidence.host_log = self._host_watch.log
         self.evidence.steps_per_round = timing.steps_per_round(self.loop, self.step_s)
         memory.reset_peak_memory(*self.loop.devices)  # compiling and the output check are not the workload's
         self._describe()
 
     def timed_round(self) -> None:
-        with self._phase(Phase.TIMED):
+        with self._phase(Phase.TIMED), self._host_watch.watching():
             step_us, steps = timing.timed_round(self.loop, self.step_s)
         self.evidence.rounds_us.append(step_us)
         self.evidence.timed_steps += steps
@@ -224,13 +229,16 @@ class BackendRun:
         if not self.job.check:
             describe_work(self.probes, self.workload.modules(), self.device)
         self.evidence.stacks = store.STACKS
-        if self.evidence.on_gpu and graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
+        if graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
             self._uncompiled_stacks()
 
     def _uncompiled_stacks(self) -> None:
         """A compiled graph has no lines inside it. Its syncs and copies get theirs from an eager pass."""
         try:
-            with profiling.new_profiler(self.device) as profiler, self.probes.lines_without_compiler():
+            with (
+                profiling.new_profiler(self.device) as profiler,
+                self.probes.lines_without_compiler(self._validates_args),
+            ):
                 self.loop.run_marked(self.loop.cycle)
         except Exception:  # some code runs only when compiled, or has no room otherwise
             traceback.print_exc()

@@ -17,6 +17,7 @@ from diag.results import SAME_WITHIN, Comparison, Results, Run
 from diag.units import duration, plural
 
 MAX_HEADLINES = 4
+MEAN_DIFFERS = 1.15  # times the median
 MAX_KERNEL_CHANGES = 5
 MAX_BLIND_CODES = 3  # in a terminal; the page and the JSON list them all
 _LIMITS = {
@@ -76,6 +77,8 @@ def _headline(run: Run) -> str:
     text = f"{run.name} takes {amount} {'in all' if is_whole else 'per step'}"
     if run.timing and len(run.timing.rounds_us) > 1:
         text += " (95% interval {} to {})".format(*map(duration, run.timing.ci_us))
+    if run.timing and (run.timing.mean_us or 0) > MEAN_DIFFERS * run.timing.median_us:
+        text += f", and {duration(run.timing.mean_us)} on average"
     doubt = " (the split is approximate)" if run.step and run.step.approximate else ""
     return f"{text}, {_LIMITS[run.bound]}{doubt}" if run.bound else text
 

@@ -23,6 +23,7 @@ RULE = Rule(
 _BREAK_REMOVED = "Only the break's host work goes. Better fusion may gain more."
 _REMOVE_REQUEST = "Remove the request if it is no longer needed."
 _IN_LIBRARY = "The break is in the library's code. Keep this call out of the compiled code, or accept its cost."
+_IN_OPTIMIZER = "Call the optimizer outside the compiled function, or accept the break."
 # The cause, Dynamo's words for it, what they mean, and what to do.
 _BREAKS = (
     (
@@ -80,8 +81,12 @@ def _reported_by_dynamo(data: RunData, group: list[Signal]) -> Verdicts:
     )
     if at.library and cause in (None, "requested"):
         fix = _IN_LIBRARY
+    if (at.library or "").startswith("torch/optim/"):
+        cause, plain, fix = "optimizer", "torch's optimizer breaks the graph by design", _IN_OPTIMIZER
     loop = next((signal for signal in group if signal.kind == SignalKind.LOOP_BREAK), None)
     effect = f", inside a loop, so all of {loop.subject}() runs eagerly" if loop else ", so the graph ends here"
+    if not loop and any(signal.skips_function for signal in group):
+        effect = f", and Dynamo cannot resume there, so all of {first.subject}() runs eagerly"
     counted = data.traced or data.stacks
     frames = regions_by_frame(counted) if counted else {}
     broken = sorted({frame_of(signal.region) for signal in group if signal.region} & frames.keys())

@@ -1,4 +1,7 @@
+import numpy as np
+
 from diag.analysis.predict import Remedy
+from diag.analysis.steps import Steps
 from diag.evidence import Probe
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -20,7 +23,7 @@ _THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weight
 def find(data: RunData) -> Verdicts:
     steps, step, evidence = data.timed_work, data.step, data.evidence
     guards = steps.attribution.host_thread["guards"]
-    cost_us = data.exposed_us(guards)
+    cost_us = min(data.exposed_us(guards) * _usual_share(steps), step.wall_us)
     yield Magnitude(steps.host_us(guards))
     if steps.host_us(guards) > 0.01 * steps.wall_us:
         yield Remedy("guards", "Skip guards and prologues", "All of the checks go.", guards)
@@ -28,7 +31,7 @@ def find(data: RunData) -> Verdicts:
         what = evidence.guards or "Guards and prologues run before each compiled call"
         yield RULE.finding(
             f"{what}: {duration(cost_us)}, {cost_us / step.wall_us:.0%} of the step.",
-            evidence.model_at,
+            evidence.compiled_at or evidence.model_at,
             cost_us=cost_us,
             per_step=steps.per_step(len(steps.during(steps.view.events(Role.GUARD)))),
             fix=_THUNDER_FIX if evidence.thunder_prologue else None,
@@ -37,3 +40,15 @@ def find(data: RunData) -> Verdicts:
     data.require_operators()
     if evidence.is_live:
         data.require_probes(Probe.THUNDER_PROLOGUE)
+
+
+def _usual_share(steps: Steps) -> float:
+    """How much of the checks' time remains once a few long ones, as from a pause, are cut to their like's."""
+    view = steps.view
+    checks = steps.during(view.outermost(view.events(Role.GUARD)))
+    lengths = (view.host.end[checks] - view.host.start[checks]).astype(float)
+    return (
+        float(np.minimum(lengths, 2 * np.quantile(lengths, 0.8, method="lower")).sum() / lengths.sum())
+        if lengths.sum()
+        else 1
+    )

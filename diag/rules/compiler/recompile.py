@@ -7,8 +7,9 @@ from diag.rules.run_data import RunData
 RULE = Rule(
     code="recompile",
     meaning="A value or shape that the compiled code assumed has changed, so Dynamo compiled the function again.",
-    evidence="Dynamo's log, with the guard that failed. It has a cost only when it happens inside the timed steps.",
-    fix="Pass a changing number as a tensor. For changing shapes, compile with dynamic=True or pad to fixed sizes.",
+    evidence="Dynamo's log, with the guard that failed. It has a cost only when it happens inside the timed steps. "
+    "One that happens once, before them, is only a note.",
+    fix="Keep what the guard checks the same from call to call. The finding's own fix depends on the guard.",
 )
 
 

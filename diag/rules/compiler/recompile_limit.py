@@ -1,4 +1,5 @@
 from diag.evidence import Probe, SignalKind
+from diag.rules.compiler.guard_fixes import cause_and_fix
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -10,10 +11,14 @@ RULE = Rule(
     fix="Remove the cause of the recompiles. If the variants are few and wanted, raise "
     "torch._dynamo.config.recompile_limit.",
 )
+_RAISE_IT = "If the variants are few and wanted, raise torch._dynamo.config.recompile_limit."
 
 
 def find(data: RunData) -> Verdicts:
     for signal, *_ in data.grouped(SignalKind.RECOMPILE_LIMIT):
+        cause, fix = cause_and_fix([signal], is_repeated=True)
         message = f"{signal.subject}() hit the recompile limit, and new variants now run eagerly."
-        yield RULE.finding(f"{message} Last cause: {signal.text}.", signal.at)
+        yield RULE.finding(
+            f"{message} Last cause: {signal.text}.", signal.at, fix=fix and f"{fix} {_RAISE_IT}", cause=cause
+        )
     data.require_probes(Probe.LIMIT_AND_FALLBACKS)

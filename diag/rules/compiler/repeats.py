@@ -1,7 +1,8 @@
 """What Dynamo's recompiles and Thunder's cache misses have in common."""
 
 from diag.evidence import Phase, Signal, SignalKind
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.compiler.guard_fixes import cause_and_fix
+from diag.rules.rule import Note, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import plural
 
@@ -12,9 +13,17 @@ def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) ->
         steps, times = data.evidence.timed_steps, sum(signal.count for signal in timed)
         total = sum(signal.count for signal in group)
         took = [signal.took_us for signal in timed if signal.took_us]
+        message = f"{group[0].subject}() {verb} {plural(total, 'time')}{_when(data, group, times)}: {reasons(group)}."
+        cause, fix = cause_and_fix(group, total > 1) if kind == SignalKind.RECOMPILE else (None, None)
+        at = group[0].at
+        if kind == SignalKind.RECOMPILE and total == 1 and steps and group[0].phase in (Phase.SETUP, Phase.WARM_UP):
+            yield Note(" ".join(filter(None, (at.file and f"{at.file}:{at.line}:", message, fix))))
+            continue
         yield rule.finding(
-            f"{group[0].subject}() {verb} {plural(total, 'time')}{_when(data, group, times)}: {reasons(group)}.",
-            group[0].at,
+            message,
+            at,
+            fix=fix,
+            cause=cause,
             cost_us=sum(took) / steps if took and steps else None,
             per_step=times / steps if times and steps else None,
         )

@@ -5,6 +5,7 @@ import numpy as np
 from diag.analysis.intervals import Intervals
 from diag.analysis.memory import allocations_of
 from diag.analysis.predict import Remedy
+from diag.analysis.stacks import forward_origins, lines_of
 from diag.analysis.work import backward_nodes
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -47,10 +48,12 @@ def find(data: RunData) -> Verdicts:
     saved = steps.per_step(rebuilt.sum()) - rebuilt.max()  # one part is held at a time
     saving = f" It saves about {size(saved)}." if saved > 0 else " The trace does not show what memory that saves."
     most_us = spent_us + steps.host_us(Intervals.of(starts, ends))
+    origins = forward_origins(view, forward[first])
+    line = next(filter(None, lines_of(view, origins[origins >= 0])), None)
     yield Remedy("no-checkpointing", "Keep the activations", saves_us=(0.7 * spent_us, most_us), frees_host=True)
     yield RULE.finding(
         f"Forward operators run again during backward, for {duration(spent_us)} per step.{saving}",
-        data.costliest_line(again),
+        data.location(line) if line else data.costliest_line(again),
         cost_us=spent_us,
         per_step=steps.per_step(len(first)),
     )

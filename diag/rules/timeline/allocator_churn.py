@@ -1,5 +1,6 @@
 import numpy as np
 
+from diag.rules.host.debug_mode import modes_in_trace
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
@@ -13,6 +14,7 @@ RULE = Rule(
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
 )
 CHURN_SHARE = 0.01
+_UNCACHED_FIX = "Turn the caching allocator back on, as debug-mode says."
 
 
 def find(data: RunData) -> Verdicts:
@@ -26,9 +28,16 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(steps.per_step(len(frees)))
     cost_us = steps.device_us(view.time_in(Role.ALLOCATE, Role.FREE) & steps.attribution.avoidable_idle())
     if cost_us > CHURN_SHARE * steps.wall_us:
+        is_uncached = "no-caching" in modes_in_trace(steps)
         message = (
             f"Each step makes {count(steps.per_step(len(allocations)))} driver allocations and "
             f"{count(steps.per_step(len(frees)))} frees."
         )
         at = data.main_line(lambda of: of.during(of.view.events(Role.FREE)))
-        yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(frees)))
+        yield RULE.finding(
+            message,
+            at,
+            cost_us=cost_us,
+            per_step=steps.per_step(len(frees)),
+            fix=_UNCACHED_FIX if is_uncached else None,
+        )

@@ -47,4 +47,20 @@ def find(data: RunData) -> Verdicts:
         at,
         cost_us=step.host.dataloader_us,
         per_step=steps.per_step(len(batches(steps))),
+        fix=_fix(data, alone),
     )
+
+
+def _fix(data: RunData, has_no_workers: bool) -> str | None:
+    log = data.evidence.host_log
+    loaders = [loader for loader in (log.loaders if log else ()) if has_no_workers == (loader.workers == 0)]
+    if not (log and loaders):
+        return None if has_no_workers else "Raise num_workers if there are free cores, or prepare the data beforehand."
+    loader = loaders[-1]
+    if loader.workers >= log.cores:
+        return (
+            f"Its {loader.workers} workers already fill this process's {log.cores:g} cores. "
+            "Prepare the data beforehand, or make each sample cheaper."
+        )
+    persistent = "" if loader.is_persistent else ", with persistent_workers=True"
+    return f"Raise num_workers from {loader.workers}{persistent}, or prepare the data beforehand."

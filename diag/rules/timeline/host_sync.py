@@ -1,12 +1,16 @@
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from diag.analysis.causes import distinct_waits, sync_costs_ns, user_syncs
 from diag.analysis.predict import Remedy
 from diag.analysis.rollups import phase_times
 from diag.analysis.stacks import lines_of
 from diag.analysis.steps import Steps
+from diag.evidence import Location
+from diag.results import Finding
 from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import NOTHING_TIMED, RunData
 from diag.trace import names
@@ -20,6 +24,7 @@ RULE = Rule(
     fix="Keep the value on the GPU, or read it less often, or after the step.",
 )
 SYNC_SHARE = 0.02
+_VALIDATION_FIX = "If this is a torch distribution, pass validate_args=False: it checks its arguments on the host."
 _COPY_FIX = "Make the tensor on the GPU once, or copy it from pinned memory with non_blocking=True."
 
 
@@ -27,7 +32,16 @@ def find(data: RunData) -> Verdicts:
     if data.simulated or (data.evidence.on_gpu and data.stacks and not data.traced):
         yield from _counted(data)
     elif data.evidence.predicts_graphs and data.stacks and not data.evidence.on_gpu:
-        yield from _predicted(data, data.stacks)
+        seen = list(_predicted(data, data.stacks))
+        yield from seen
+        lines = {(finding.file, finding.line) for finding in seen}
+        for finding in _predicted(data, data.eager) if data.eager else ():
+            if (finding.file, finding.line) not in lines and finding.file:
+                yield replace(
+                    finding,
+                    message=f"Without the compiler, {finding.message[0].lower()}{finding.message[1:]}",
+                    cause="eager-only",
+                )
     else:
         yield from _timed(data)
 
@@ -64,16 +78,17 @@ def _counted(data: RunData) -> Verdicts:
         here = [transfer for transfer in waits if (transfer.file, transfer.line) == (file, line)]
         operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))
         only_copies = all(transfer.kind == "to device" for transfer in here)
+        at = data.location((file, line)) if file and line else data.evidence.model_at
         why = ", which copies to it from the host" if only_copies else ""
         yield RULE.finding(
             f"The host waits for the GPU in {operators}{why}. What that costs depends on the kernels' times.",
-            data.location((file, line)) if file and line else data.evidence.model_at,
+            at,
             per_step=sum(transfer.per_step for transfer in here),
-            fix=_COPY_FIX if only_copies else None,
+            fix=_COPY_FIX if only_copies else _fix_for(data.eager or data.stacks, at),
         )
 
 
-def _predicted(data: RunData, stacks: Steps) -> Verdicts:
+def _predicted(data: RunData, stacks: Steps) -> Iterator[Finding]:
     """Operators in a CPU run that would read a value back from a GPU."""
     view = stacks.view
     events = view.named(view.events(*OPERATOR_ROLES, Role.FRAME), view.timeline.names_where(names.WOULD_SYNC))
@@ -89,4 +104,13 @@ def _predicted(data: RunData, stacks: Steps) -> Verdicts:
         at = data.location(line) if line else data.evidence.model_at
         where = "This line" if line else "Library code under this model"
         message = f"{where} reads a tensor's value. On a GPU the host waits, and no CUDA graph can hold the read."
-        yield RULE.finding(message, at, per_step=stacks.per_step(times), predicted=True)
+        yield RULE.finding(message, at, per_step=stacks.per_step(times), predicted=True, fix=_fix_for(stacks, at))
+
+
+def _fix_for(steps: Steps | None, at: Location) -> str | None:
+    """torch.distributions checks its arguments with an operator that little else uses."""
+    if steps is None:
+        return None
+    view = steps.view
+    checks = view.named(view.events(*OPERATOR_ROLES), view.timeline.names_where("aten::_is_all_true".__eq__))
+    return _VALIDATION_FIX if (at.file, at.line) in lines_of(view, checks) else None

@@ -13,6 +13,9 @@ HOST_CLASSES = {
     "unclassified": "host code that this trace does not describe",
 }
 
+_SMALL_MODEL = "That is usual for small operators. For more speed, raise the batch size or compile the model."
+TOO_LITTLE_WORK_US, TOO_FEW_KERNELS = 30, 3  # entering compiled code takes tens of microseconds
+
 
 def idle_us(data: RunData) -> tuple[float, float]:
     """Launch time and host time."""
@@ -35,8 +38,10 @@ def host_fix(data: RunData) -> str | None:
     if view.ops.in_graph.any():
         return "Bring the rest of the step into its CUDA graphs, or raise the batch size."
     is_compiled = len(view.events(Role.REGION, Role.GUARD)) > 0
+    if is_compiled and data.step.kernel_us < TOO_LITTLE_WORK_US and data.step.kernels < TOO_FEW_KERNELS:
+        return "There is too little work to pay for a compiled call. Run this eagerly, or compile the code around it."
     if is_compiled and view.is_cuda:
         return 'The model is compiled. Add CUDA graphs, as with mode="reduce-overhead", or raise the batch size.'
     if is_compiled:
         return "The model is compiled. Compile more of the step as one region, or raise the batch size."
-    return None if view.is_cuda else "Do less per step in Python: compile the model, or raise the batch size."
+    return None if view.is_cuda else _SMALL_MODEL

@@ -1,0 +1,51 @@
+"""Whether diag names the cause and the line in faulty loops, is silent on their twins, and gives sound advice."""
+
+import statistics
+from collections.abc import Iterator
+
+import diag
+from benchmarks.measuring import DIAG, Figure, Workshop
+from benchmarks.models.pairs import FAULT, PAIRS, Pair
+from diag.results import Run
+
+_SLOWER = 1.15  # two runs of one script differ by up to this much on a small machine
+
+
+def figures(shop: Workshop) -> Iterator[Figure]:
+    missed, alarms, slower, errors, held = [], [], [], [], []
+    for name, pair in PAIRS.items():
+        faulty, mended = (_run(shop, pair.script(is_faulty)) for is_faulty in (True, False))
+        missed += [] if _is_hit(pair, faulty) else [name]
+        alarms += [name] if mended.has(pair.code) else []
+        assert faulty.timing and mended.timing
+        slower += [name] if (mended.timing.mean_us or 0) > _SLOWER * (faulty.timing.mean_us or 0) else []
+        if predicted := next((p for p in faulty.predictions if p.change == "slow-line"), None):
+            errors.append(abs(predicted.step_us / mended.timing.median_us - 1))
+            held.append(predicted.range_us[0] <= mended.timing.median_us <= predicted.range_us[1])
+    hits = len(PAIRS) - len(missed)
+    yield Figure(
+        "Code, cause and line right", f"{hits} of {len(PAIRS)}{_listed(missed)}", "90%", hits >= 0.9 * len(PAIRS)
+    )
+    yield Figure(
+        "The same finding on the mended twin", f"{len(alarms)}{_listed(alarms)}", "at most 1", len(alarms) <= 1
+    )
+    yield Figure("Twins that are slower", f"{len(slower)}{_listed(slower)}")
+    error = statistics.median(errors)
+    yield Figure("Median error of the predicted step", f"{error:.0%}, of {len(errors)}", "under 10%", error < 0.1)
+    yield Figure("Ranges that hold", f"{sum(held)} of {len(held)}", "9 in 10", sum(held) >= 0.9 * len(held))
+
+
+def _listed(names: list[str]) -> str:
+    return f" ({', '.join(names)})" if names else ""
+
+
+def _run(shop: Workshop, script: str) -> Run:
+    file, out = shop.folder / "loop.py", shop.new_out()
+    file.write_text(script)
+    shop.cost(*DIAG, "run", "--stop", "--out", out, file)
+    return diag.load(out).runs[0]
+
+
+def _is_hit(pair: Pair, run: Run) -> bool:
+    line = next((n for n, text in enumerate(pair.script(True).splitlines(), 1) if FAULT in text), None)
+    return any((f.code, f.cause) == (pair.code, pair.cause) and line in (None, f.line) for f in run.findings)

@@ -1,0 +1,138 @@
+"""The user's lines, or without stacks the recurring gaps, that hold much of the host's time."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from diag.analysis.intervals import Intervals, innermost
+from diag.analysis.rollups import phase_times
+from diag.analysis.stacks import source_line, user_events
+from diag.analysis.steps import Steps
+from diag.analysis.work import Work
+from diag.trace.names import OPERATOR_ROLES, Role
+from diag.trace.timeline import Ints
+
+MIN_LOOP_RUNS, MIN_LOOP_OPERATORS = 10, 30  # in one step
+LOOP_DISCOUNT = 0.5  # such a loop is plain to see, so it needs less of the step
+SMALL_OPERATOR_NS = 25_000
+LONG_GAP_NS = 250_000  # far more than the code between two operators takes
+_INNER_SHARE = 0.6  # of a line's time: with more in one line that it calls, that one is the cause
+
+
+@dataclass(frozen=True)
+class CostlyLine:
+    place: tuple[str, int]
+    instants: Intervals
+    us: float
+    runs: float
+    is_operator_loop: bool
+
+
+@dataclass(frozen=True)
+class RecurringGaps:
+    us: float
+    per_step: float
+    after: str
+    before: str
+    inside: str | None  # the operator or range that holds them
+
+
+def costly_lines(steps: Steps, least_us: float, is_all_exposed: bool, chores: Intervals) -> list[CostlyLine]:
+    """A line counts with the user's functions that it calls, and the innermost that still qualifies is taken.
+
+    Operators count only in a loop of small ones, or within `chores`: calls that are no part of a model's work.
+    """
+    view, host = steps.view, steps.view.host
+    events = user_events(view)
+    if not len(events):
+        return []
+    free = _outside_the_model(steps, events)
+    if not is_all_exposed:
+        free &= steps.attribution.avoidable_idle()
+    totals = np.bincount(host.name[events], free.within(host.start[events], host.end[events]))
+    candidates = np.flatnonzero(totals > LOOP_DISCOUNT * least_us * 1e3 * len(steps.typical))
+    found = (_as_costly(steps, events[host.name[events] == name], free, chores) for name in candidates)
+    lines = sorted(
+        (line for line in found if line and line.us > least_us * (LOOP_DISCOUNT if line.is_operator_loop else 1)),
+        key=lambda line: line.us,
+    )
+    kept: list[CostlyLine] = []
+    for line in lines:
+        if sum((line.instants & inner.instants).total for inner in kept) < (1 - _INNER_SHARE) * line.instants.total:
+            kept.append(line)
+    return kept
+
+
+def _outside_the_model(steps: Steps, lines: Ints) -> Intervals:
+    """Host time that no other finding, and no library's layer, accounts for."""
+    view, classes, phases = steps.view, steps.attribution.host_thread, phase_times(steps)
+    layers = view.events(Role.LAYER) if len(view.events(Role.LAYER)) else view.events(Role.MODULE)
+    # Of a layer's time, the user's own lines inside it remain.
+    spans = np.union1d(lines, layers)
+    in_layers = Intervals.of()
+    if len(layers):
+        edges = np.unique(np.append(view.host.start[spans], view.host.end[spans]))
+        main = spans[view.host.thread[spans] == view.host.thread[lines[0]]]
+        is_layer = np.append(np.isin(main, layers), False)[
+            innermost(view.host.start[main], view.host.end[main], edges[:-1])
+        ]
+        in_layers = Intervals.of(edges[:-1][is_layer], edges[1:][is_layer])
+    starts_backward = view.timeline.names_where(lambda name: "torch/_tensor.py" in name and name.endswith(": backward"))
+    elsewhere = in_layers | phases["backward"] | phases["optimizer"] | view.time_in(Role.REGION, Role.OPAQUE)
+    elsewhere |= view.covered(view.named(view.events(Role.FRAME), starts_backward))
+    for name in ("profiler", "compile", "dataloader", "guards", "waiting", "cuda_api"):
+        elsewhere |= classes[name]
+    return Intervals.of(steps.typical.marker_start, steps.typical.marker_end) - elsewhere
+
+
+def _as_costly(steps: Steps, events: Ints, free: Intervals, chores: Intervals) -> CostlyLine | None:
+    view, host = steps.view, steps.view.host
+    instants = view.covered(events) & free
+    operators = view.outermost(view.events(*OPERATOR_ROLES))
+    operators = operators[instants.holds(host.start[operators])]
+    lengths, runs = host.end[operators] - host.start[operators], steps.per_step(len(steps.during(events)))
+    # A layer's line runs often because the layer does.
+    layer = view.enclosing(events, view.events(Role.LAYER))
+    in_a_row = max(
+        steps.per_step((layer < 0).sum()), np.unique(layer[layer >= 0], return_counts=True)[1].max(initial=0)
+    )
+    is_loop = (
+        in_a_row >= MIN_LOOP_RUNS
+        and steps.per_step(len(operators)) >= MIN_LOOP_OPERATORS
+        and (view.is_asynchronous or lengths.mean() < SMALL_OPERATOR_NS)
+    )
+    if not is_loop:  # then only long stretches of Python count, and not the glue between operators
+        in_chores, instants = instants & chores, instants - view.covered(operators)
+        if steps.per_step(len(operators)) >= MIN_LOOP_OPERATORS:
+            is_long = instants.ends - instants.starts > LONG_GAP_NS
+            instants = Intervals(instants.starts[is_long], instants.ends[is_long])
+        instants |= in_chores
+    each = instants.within(steps.typical.marker_start, steps.typical.marker_end)
+    if np.quantile(each, 0.25, method="lower") < each.mean() / 10:  # work that comes now and then is a stall
+        return None
+    place = source_line(view.timeline.host_name(events[0]))
+    return CostlyLine(place, instants, steps.per_step(instants.total) / 1e3, runs, bool(is_loop)) if place else None
+
+
+def recurring_gaps(steps: Steps, least_us: float) -> list[RecurringGaps]:
+    view, classes, work = steps.view, steps.attribution.host_thread, Work.of(steps.view)
+    own = classes.get("python", classes.get("unclassified", Intervals.of())), classes["dispatch"]
+    idle = steps.attribution.parts["host"] & Intervals.of(steps.typical.start, steps.typical.end)
+    starts, ends = (np.concatenate([getattr(idle & each, edge) for each in own]) for edge in ("starts", "ends"))
+    following = np.searchsorted(work.asked_at, ends - 1)
+    is_gap = (ends - starts > LONG_GAP_NS) & (following > 0) & (following < len(work))
+    by_kernel = defaultdict(list)
+    for gap in np.flatnonzero(is_gap).tolist():
+        by_kernel[work.name[following[gap]]].append(gap)
+    found, names = [], view.timeline.names
+    for kernel, gaps in by_kernel.items():
+        us, times = steps.per_step((ends - starts)[gaps].sum()) / 1e3, len(set(following[gaps].tolist()))
+        if us > least_us and times >= max(2, len(steps.typical) / 2):
+            longest = gaps[int((ends - starts)[gaps].argmax())]
+            around = view.events(*OPERATOR_ROLES, Role.RANGE)
+            around = around[(view.host.start[around] <= starts[longest]) & (view.host.end[around] >= ends[longest])]
+            inside = view.timeline.host_name(around[-1]) if len(around) else None
+            after = names[work.name[following[longest] - 1]]
+            found.append(RecurringGaps(us, steps.per_step(times), after, names[kernel], inside))
+    return found

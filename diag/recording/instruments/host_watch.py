@@ -1,0 +1,100 @@
+"""Watches the timed steps for what a few traced ones would miss: pauses, stalls and growth."""
+
+import gc
+import os
+import statistics
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from diag.evidence import Collection, HostLog, Stall
+from diag.recording import locations
+from diag.recording.instruments import process_state
+from diag.recording.instruments.accelerator import is_asynchronous
+from diag.recording.probes.patching import hide_from_dynamo
+
+LONG_STEP = 1.5  # times the median
+_LOOK_EVERY_S = 0.004
+_MAX_STALLS = 500
+
+
+class HostWatch:
+    def __init__(self, modules: list[torch.nn.Module], device: torch.device) -> None:
+        self.log, self._modules, self._device = HostLog(), modules, device
+        self._step_began = self._collection_began = time.perf_counter()
+        self._long_s = float("inf")
+        hide_from_dynamo(self._on_collection)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        log, hooks, held = self.log, self._hooks(), self._held_bytes()
+        gc.callbacks.append(self._on_collection)
+        began, runnable_us = time.perf_counter(), process_state.runnable_us()
+        try:
+            yield
+        finally:
+            log.wall_us += (time.perf_counter() - began) * 1e6
+            if runnable_us is not None:
+                log.runnable_us = (log.runnable_us or 0) + (process_state.runnable_us() or runnable_us) - runnable_us
+            gc.callbacks.remove(self._on_collection)
+            log.added_hooks += self._hooks() - hooks
+            log.added_bytes += self._held_bytes() - held
+            log.debug_modes = process_state.debug_modes(is_asynchronous(self._device))
+            log.threads, log.cores = torch.get_num_threads(), process_state.usable_cores()
+
+    @contextmanager
+    def sampling_long_steps(self) -> Iterator[None]:
+        """A thread that looks at the stack only once a step is overdue, so that the usual step pays nothing for it."""
+        over = threading.Event()
+        threading.Thread(target=self._sample, args=(threading.get_ident(), over), daemon=True).start()
+        self._step_began = time.perf_counter()
+        try:
+            yield
+        finally:
+            over.set()
+
+    def end_step(self, kind: str) -> None:
+        now = time.perf_counter()
+        self.log.steps_us.append((now - self._step_began) * 1e6)
+        self.log.kinds.append(kind)
+        self._long_s = LONG_STEP * statistics.median_low(self.log.steps_us[-9:]) / 1e6
+        self._step_began = now
+
+    def _sample(self, thread: int, over: threading.Event) -> None:
+        while not over.wait(_LOOK_EVERY_S) and len(self.log.stalls) < _MAX_STALLS:
+            is_overdue = time.perf_counter() - self._step_began > self._long_s
+            if is_overdue and (frame := sys._current_frames().get(thread)):
+                step, stack = len(self.log.steps_us), list(traceback.walk_stack(frame))
+                users = next((n for n, (each, _) in enumerate(stack) if locations.is_users(each.f_code.co_filename)), 0)
+                codes = [each.f_code for each, _ in stack[:users]]
+                at = locations.locate([(stack[users][0].f_code.co_filename, stack[users][1] or 0)])
+                functions = [f"{os.sep.join(code.co_filename.split(os.sep)[-2:])}:{code.co_name}" for code in codes]
+                self.log.stalls.append(Stall(step=step, at=at, functions=functions[-12:]))
+
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
+        if phase == "start":
+            self._collection_began = time.perf_counter()
+            return
+        caller = sys._getframe().f_back
+        if details["generation"] == 2 and caller and "collect" in caller.f_code.co_names:  # asked for, at a line
+            return
+        collections, step = self.log.collections, len(self.log.steps_us)
+        if not collections or collections[-1].step != step:
+            collections.append(Collection(step=step, us=0))
+        collections[-1].us += (time.perf_counter() - self._collection_began) * 1e6
+
+    def _hooks(self) -> int:
+        kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+        holders = [each for root in self._modules for each in (*root.modules(), *root.parameters())]
+        return sum(len(getattr(holder, kind, None) or ()) for holder in holders for kind in kinds)
+
+    def _held_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.memory_allocated(self._device)
+        return int(psutil.Process().memory_info().rss)

@@ -1,0 +1,1 @@
+"""The causes behind host time."""

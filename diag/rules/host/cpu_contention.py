@@ -1,0 +1,27 @@
+from diag.rules.host.thread_oversubscription import is_oversubscribed
+from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="cpu-contention",
+    meaning="The process was ready to run and had no core. That time shows as Python, or as a CPU's kernel time.",
+    evidence="Linux's count of the main thread's time in the run queue, where it is over 20% of the timed steps.",
+    fix="Stop other work on the machine, or give this process cores of its own, and measure again.",
+)
+WAITING_SHARE = 0.2
+LEAST_US = 50_000  # any machine is busy for a moment
+
+
+def find(data: RunData) -> Verdicts:
+    log = data.host_log
+    if log.runnable_us is None:
+        raise Blind("this system does not say how long a thread waits for a core")
+    share = min(log.runnable_us / log.wall_us, 1) if log.wall_us else 0
+    yield Magnitude(share)
+    if share > WAITING_SHARE and log.runnable_us > LEAST_US and (data.evidence.on_gpu or not is_oversubscribed(log)):
+        workers = sum(loader.workers for loader in log.loaders)
+        yield RULE.finding(
+            f"The process waited for a core for {share:.0%} of the timed steps, so host times here are too long.",
+            cost_us=share * data.typical.wall_us if data.typical and not data.evidence.on_gpu else None,
+            fix=f"Use fewer than {workers} loader workers, or more cores." if workers >= log.cores else None,
+        )

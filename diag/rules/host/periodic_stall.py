@@ -1,0 +1,73 @@
+import re
+from collections import Counter, defaultdict
+
+from diag.evidence import HostLog, Location, Stall
+from diag.rules.host.activities import ACTIVITIES, Activity
+from diag.rules.host.slow_steps import excess_by_step
+from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.rules.run_data import RunData
+from diag.units import duration, plural
+
+RULE = Rule(
+    code="periodic-stall",
+    meaning="Some steps take far longer than the typical one, so the mean is above the median.",
+    evidence="Timed steps of over twice the median, which add over 10% to the mean, and where the script was while "
+    "they ran. Work that comes less often than --timed steps can be missed.",
+    fix="Do that work less often, or in the background.",
+)
+STALL_SHARE = 0.1
+_LOADER = re.compile(r"data/dataloader\.py:")
+_RESTART = re.compile(r"dataloader\.py:(__init__|_shutdown_workers|_get_iterator|__del__)")
+_THE_STEP_ITSELF = re.compile(r":(_call_impl|backward|step|zero_grad|_compile|__next__)$|^(instruments|script)/")
+
+
+def find(data: RunData) -> Verdicts:
+    log = data.host_log
+    if not log.steps_us:
+        raise Blind("only `diag run` times each step of a loop")
+    collecting = {collection.step: collection.us for collection in log.collections}
+    excess = {step: us for step, us in excess_by_step(log).items() if collecting.get(step, 0) < us / 2}
+    yield Magnitude(sum(excess.values()) / len(log.steps_us))
+    by_line: defaultdict[Location, dict[int, list[Stall]]] = defaultdict(dict)
+    for step in excess:
+        stalls = [stall for stall in log.stalls if stall.step == step]
+        if stalls and (at := Counter(stall.at for stall in stalls).most_common(1)[0][0]).file:
+            by_line[at][step] = [stall for stall in stalls if stall.at == at]
+    for at, of_step in by_line.items():
+        stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
+        activity, where = _activity(log, stalls)
+        # One long step in ordinary code may be the machine's doing.
+        is_known = activity.cause != "other" or (len(of_step) > 1 and not _mostly(stalls, _THE_STEP_ITSELF))
+        if is_known and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
+            yield RULE.finding(
+                f"In {len(of_step)} of {plural(len(log.steps_us), 'timed step')}, "
+                f"{activity.doing}, for about {duration(lost_us / len(of_step))} each time.",
+                where or at,
+                cost_us=lost_us / len(log.steps_us),
+                per_step=len(of_step) / len(log.steps_us),
+                fix=activity.fix,
+                cause=activity.cause,
+            )
+
+
+def _mostly(stalls: list[Stall], pattern: re.Pattern[str]) -> bool:
+    return 2 * sum(any(map(pattern.search, stall.functions)) for stall in stalls) >= len(stalls)
+
+
+def _activity(log: HostLog, stalls: list[Stall]) -> tuple[Activity, Location | None]:
+    if _mostly(stalls, _LOADER):
+        restarting = [loader for loader in log.loaders if loader.workers and not loader.is_persistent]
+        if restarting and any(_RESTART.search(function) for stall in stalls for function in stall.functions):
+            fix = "Pass persistent_workers=True to the DataLoader."
+            at = restarting[-1].at
+            return Activity("workers-restart", "", "the DataLoader's workers start again", fix), at if at.file else None
+    for known in ACTIVITIES:
+        if _mostly(stalls, re.compile(known.pattern)) or _names_it(known, stalls[0].at.source or ""):
+            return Activity(known.cause, "", f"this line {known.doing}", known.fix), None
+    return Activity("other", "", "this line runs long", RULE.fix), None
+
+
+def _names_it(activity: Activity, source: str) -> bool:
+    """A built-in function has no frame to be found in."""
+    calls = {"garbage-collection": "gc.collect(", "sleep": "sleep(", "logging": "print("}
+    return activity.cause in calls and calls[activity.cause] in source

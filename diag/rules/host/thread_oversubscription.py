@@ -1,0 +1,28 @@
+import math
+
+from diag.evidence import HostLog
+from diag.rules.rule import Rule, Verdicts
+from diag.rules.run_data import RunData
+
+RULE = Rule(
+    code="thread-oversubscription",
+    meaning="torch runs more threads than the process has cores, so they wait for each other in every operator.",
+    evidence="On a CPU, torch's thread count against the cores that affinity, the container's quota and the other "
+    "ranks on the machine leave.",
+    fix="Set OMP_NUM_THREADS, or call torch.set_num_threads(), with the number of cores.",
+)
+
+
+def is_oversubscribed(log: HostLog) -> bool:
+    return log.threads > math.ceil(log.cores) > 0
+
+
+def find(data: RunData) -> Verdicts:
+    log = data.host_log
+    if is_oversubscribed(log) and not data.evidence.on_gpu:
+        cores = max(int(log.cores), 1)
+        yield RULE.finding(
+            f"torch runs {log.threads} threads, and this process may use {log.cores:g} cores.",
+            data.evidence.set_at.get("threads"),
+            fix=f"Call torch.set_num_threads({cores}), or set OMP_NUM_THREADS={cores}.",
+        )
