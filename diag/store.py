@@ -126,9 +126,13 @@ def is_results_file(path: Path) -> bool:
             tail = file.read()
     except OSError:
         return False
-    return (
-        path.name == RESULTS or b'"schema_version"' in (head + tail).replace(b"\0", b"") and b"traceEvents" not in head
-    )
+    is_marked = b'"schema_version"' in (head + tail).replace(b"\0", b"") and b"traceEvents" not in head
+    return is_marked or (path.name == RESULTS and path.with_name(TIMELINES).exists())
+
+
+def is_run_folder(path: Path) -> bool:
+    """Other programs also write a results.json or a run.json."""
+    return any(is_results_file(path / name) for name in (RESULTS, MANIFEST))
 
 
 def load_results(path: Path) -> Results:

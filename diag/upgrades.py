@@ -1,5 +1,7 @@
 """Fills in the typed fields that records saved before those fields lack, from the words that stood for them then."""
 
+import statistics
+
 from diag.evidence import Evidence, Probe
 from diag.results import Results
 
@@ -24,4 +26,6 @@ def upgrade_results(results: Results) -> Results:
     for run in results.runs:
         if run.traced and run.traced.steps_from == "the whole trace":
             run.traced.is_steps = False
+    for timing in (run.timing for run in results.runs if run.timing and run.timing.rounds_us):
+        timing.mean_us = timing.mean_us or statistics.fmean(timing.rounds_us)
     return results

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -43,6 +44,11 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
+def is_problem(message):
+    """Our policy stops Perfetto's calls to other servers, and a deleted run is a 404. The browser logs both."""
+    return message.type == "error" and not re.search(r"/perfetto/|/live_reload|/diag/traces", message.location["url"])
+
+
 @pytest.fixture
 def page(browser):
     """Fails the test on a console error, or on a request that leaves this machine."""
@@ -56,7 +62,7 @@ def page(browser):
 
     context.route("**/*", block_outside)
     opened = context.new_page()
-    opened.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    opened.on("console", lambda message: is_problem(message) and problems.append(message.text))
     opened.on("pageerror", lambda error: problems.append(str(error)))
     yield opened
     context.close()

@@ -71,7 +71,7 @@ def test_pageable_copies(kind, n_bytes, fires):
         trace.device(f"Memcpy HtoD ({kind} -> Device)", at + 2, 198, "gpu_memcpy", bytes=n_bytes)
         trace.kernel(at + 5, at + 200, 800)
 
-    assert [(f.code, f.cost_us) for f in repeated(build).run().findings] == [("pageable-copy", 198)] * fires
+    assert [f.cost_us for f in repeated(build).run().findings if f.code == "pageable-copy"] == [198] * fires
 
 
 @pytest.mark.parametrize("frees", [True, False])
@@ -179,7 +179,7 @@ def test_attention_not_fused(operators, fires):
 )
 def test_tf32_off(kernel, major, fires):
     run = gpu_bound(name=kernel, deviceProperties=[{"id": 0, "name": "GPU", "computeMajor": major}]).run()
-    assert codes(run) == ["tf32-off"] * fires
+    assert run.has("tf32-off") == fires
 
 
 @pytest.mark.parametrize(

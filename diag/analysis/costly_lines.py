@@ -103,8 +103,10 @@ def _as_costly(steps: Steps, events: Ints, free: Intervals, chores: Intervals) -
         and (view.is_asynchronous or lengths.mean() < SMALL_OPERATOR_NS)
     )
     if not is_loop:  # then only long stretches of Python count, and not the glue between operators
-        in_chores, instants = instants & chores, instants - view.covered(operators)
-        if steps.per_step(len(operators)) >= MIN_LOOP_OPERATORS:
+        launching = steps.attribution.host_thread["launch_calls"]
+        in_chores, instants = instants & chores, instants - view.covered(operators) - launching
+        # A trace's own stacks inflate each call, so there short stretches say nothing.
+        if steps.per_step(len(operators)) >= MIN_LOOP_OPERATORS or host.role[events[0]] == Role.FRAME:
             is_long = instants.ends - instants.starts > LONG_GAP_NS
             instants = Intervals(instants.starts[is_long], instants.ends[is_long])
         instants |= in_chores

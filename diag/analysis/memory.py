@@ -16,7 +16,7 @@ from diag.results import Holder, Memory
 from diag.trace.names import OPERATOR_ROLES, Role
 from diag.trace.timeline import Allocations, Ints
 
-MAX_HOLDERS = 10
+MAX_HOLDERS, CURVE_POINTS = 10, 80
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -54,6 +54,9 @@ def memory_of(steps: Steps, counted: Memory | None) -> Memory | None:
     if memory.gradients_bytes is None and is_gradient.any():
         memory.gradients_bytes = int(size[is_gradient].sum())
     at = _peak(born, freed, size)[0]
+    began, ended = steps.typical.marker_start[step.max()], steps.typical.marker_end[step.max()]
+    times = np.sort(np.append(np.linspace(began, ended, CURVE_POINTS).astype(np.int64), max(at, began))).tolist()
+    memory.over_step = [(float(t - began) / 1e3, int(size[(born <= t) & (freed > t)].sum())) for t in times]
     held = (born <= at) & (freed > at)
     makers = _events_at(view, born[held], thread[held])
     makers, sizes, tree = makers[makers >= 0], size[held][makers >= 0].tolist(), LayerTree(steps)

@@ -1,8 +1,12 @@
 """Showing a run in TensorBoard or Perfetto."""
 
+import errno
 import importlib.util
+import os
 import re
+import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +16,7 @@ from pathlib import Path
 from diag import store
 from diag.api.existing import analyze
 from diag.errors import DiagError
+from diag.export.log_folder import ROOT_VARIABLE
 from diag.export.trace_copies import write_annotated, write_for_tensorboard
 from diag.processes import python_module, stop_tree
 from diag.report.publish import publish
@@ -32,7 +37,7 @@ class Server:
 
 
 def _open(run: Path) -> tuple[Path, Results]:
-    if (run / store.RESULTS).exists():
+    if store.is_results_file(run / store.RESULTS):
         return run, store.load_results(run)
     results = analyze(run)
     folder = store.new_folder(None, run.name.partition(".")[0])
@@ -41,7 +46,11 @@ def _open(run: Path) -> tuple[Path, Results]:
 
 def write_perfetto(run: Path) -> list[Path]:
     folder, results = _open(run)
-    files = [write_annotated(folder, each) for each in results.runs if each.trace]
+    files = [
+        write_annotated(folder, each, folder / "perfetto" / f"{store.slug(each.name)}.json.gz")
+        for each in results.runs
+        if each.trace
+    ]
     if not files:
         raise DiagError(f"{run} has no trace to annotate.")
     return files
@@ -51,8 +60,32 @@ def write_perfetto(run: Path) -> list[Path]:
 def tensorboard(run: Path, port: int = 0) -> Iterator[Server]:
     if not importlib.util.find_spec("tensorboard"):
         raise DiagError("diag view needs TensorBoard: pip install tensorboard torch-tb-profiler")
-    folder, results = _open(run)
-    logdir = write_for_tensorboard(folder, results)
+    if not run.exists():
+        raise DiagError(f"{run} does not exist.")
+    _check_port(port)
+    with tempfile.TemporaryDirectory(prefix="diag-view-") as scratch:
+        logdir = Path(scratch)
+        if run.is_file() or store.is_run_folder(run):
+            is_saved = store.is_results_file(run / store.RESULTS)
+            write_for_tensorboard(
+                run if run.is_dir() else run.parent, store.load_results(run) if is_saved else analyze(run), logdir
+            )
+        with _serving(run.parent if store.is_results_file(run) else run, logdir, port) as server:
+            yield server
+
+
+def _check_port(port: int) -> None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError as error:
+            why = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+            raise DiagError(f"Port {port} {why}. Choose another --port, or leave it out.") from None
+
+
+@contextmanager
+def _serving(run: Path, logdir: Path, port: int) -> Iterator[Server]:
     log = logdir / "tensorboard.log"
     command = [
         *python_module("diag.export.tensorboard_tab"),
@@ -62,7 +95,12 @@ def tensorboard(run: Path, port: int = 0) -> Iterator[Server]:
     ]
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [*command, "--load_fast=false"], stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            [*command, "--load_fast=false"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            env=os.environ | {ROOT_VARIABLE: str(run.absolute())},
         )
     try:
         deadline = time.monotonic() + _START_S

@@ -77,7 +77,9 @@ def _forgiving(stream: Any) -> Any:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are stopped and results kept
+    for name in ("SIGTERM", "SIGHUP"):  # so that workers are stopped and results kept; nohup stays in force
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
     sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
     set_command_line(["diag", *sys.argv[1:]])
     sys.exit(_status())

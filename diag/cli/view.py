@@ -10,7 +10,7 @@ import click
     "--perfetto", is_flag=True, help="Start nothing: write traces with gap causes and findings, for Perfetto."
 )
 def command(run: Path, port: int, perfetto: bool) -> None:
-    """Open RUN, a run folder or a trace, in TensorBoard, on this machine only. Ctrl-C stops it."""
+    """Open RUN, a run, a trace or a folder of them, in TensorBoard, on this machine only. Ctrl-C stops it."""
     from diag.api import viewers
 
     if perfetto:

@@ -13,7 +13,7 @@ from diag.analysis.operators.calls import Calls
 from diag.analysis.predict import Remedy, forecast
 from diag.analysis.start_up import is_mostly_start_up
 from diag.analysis.stats import median_interval
-from diag.analysis.step_timeline import step_timeline
+from diag.analysis.step_timeline import step_timelines
 from diag.analysis.steps import FAR_LONGER, Steps, bound_of
 from diag.analysis.transfers import at_their_own_lines, counts, transfers
 from diag.diagnose.across_runs import mark_as_alone
@@ -207,7 +207,7 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     run.modules, run.lines = rollups.by_module(stacks or steps), rollups.by_line(stacks or steps)
     run.ranges, run.components_us = rollups.by_range(steps), rollups.components(steps)
     run.gaps = [] if run.simulated else rollups.longest_gaps(steps)
-    run.picture = step_timeline(steps)
+    run.picture = step_timelines(steps, stacks, run.gaps)
     if not view.is_asynchronous:
         step.kernels = sum(row.count for row in run.kernels)
     if timeline.unread:

@@ -16,9 +16,9 @@ from diag.evidence import Evidence
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.byte_stream import OnProgress
 from diag.trace.read import read_trace
+from diag.trace.recognise import TRACE_SUFFIXES
 
-TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE)
-_RANK_IN_NAME = re.compile(r"rank[-_ ]?(\d+)", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!lora[-_])(?<!low[-_])rank[-_ ]?(\d{1,9})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from diag import store
 from diag.diagnose.across_runs import add_comparison, add_missing_ranks, add_straggler, new_results
 from diag.diagnose.reader_process import ReaderProcesses
-from diag.diagnose.trace_file import TRACE_SUFFIXES, ReadOptions, diagnose_file, label_of
+from diag.diagnose.trace_file import ReadOptions, diagnose_file, label_of
 from diag.errors import DiagError
 from diag.results import Results, Run
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.byte_stream import is_packed
 from diag.trace.read import trace_format
+from diag.trace.recognise import looks_like_trace
 
 _PARALLEL_FROM_BYTES = 32 * 1024**2  # below this, starting processes takes longer than reading
 _PACKING_RATIO = 20
@@ -31,8 +33,12 @@ def trace_files(paths: Sequence[Path]) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        found = [file for file in path.rglob("*") if file.is_file() and TRACE_SUFFIXES.search(file.name)]
-        found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+        found = []
+        for folder, subfolders, names in os.walk(path):
+            subfolders[:] = [
+                name for name in subfolders if name[0] != "." and not store.is_run_folder(Path(folder, name))
+            ]
+            found += [file for name in names if looks_like_trace(file := Path(folder, name))]
         found = [file for file in found if not (file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in found)]
         if not found:
             raise DiagError(f"{path} holds no traces (.json, .json.gz, .sqlite or .nsys-rep).")

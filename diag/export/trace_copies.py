@@ -1,7 +1,6 @@
 """Copies of a run's traces for other viewers. The originals are never changed."""
 
 import gzip
-import shutil
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -26,7 +25,6 @@ from diag.trace.read import read_trace, trace_format
 from diag.trace.timeline import Timeline
 
 Event = dict[str, Any]
-TENSORBOARD_FOLDER = "tensorboard"
 _CATEGORIES = {
     Kind.OPERATOR: "cpu_op",
     Kind.ANNOTATION: "user_annotation",
@@ -37,18 +35,8 @@ _CATEGORIES = {
 _DIAG_PROCESS = 2**24  # above any real process id
 
 
-def write_for_tensorboard(folder: Path, results: Results) -> Path:
-    """A log folder with one run for each backend, and the report for our own tab."""
-    logdir = folder / TENSORBOARD_FOLDER
-    try:
-        logdir.mkdir(exist_ok=True)
-        if (folder / store.REPORT_PAGE).exists():
-            for name in (store.REPORT_PAGE, store.RESULTS):
-                shutil.copyfile(folder / name, logdir / name)
-    except OSError as error:
-        raise DiagError(
-            f"Cannot write {logdir}: {error.strerror}. Copy the run to a folder that you can write."
-        ) from None
+def write_for_tensorboard(folder: Path, results: Results, logdir: Path) -> None:
+    """Gives torch-tb-profiler a run for each backend."""
     ranks = all(run.rank is not None for run in results.runs) and results.command != "compare"
     used: set[Path] = set()
     for run in results.runs:
@@ -63,7 +51,6 @@ def write_for_tensorboard(folder: Path, results: Results) -> Path:
         if not copy.exists():
             header: dict[str, Any] = {"schemaVersion": 1}
             _write(copy, _for_plugin(_events(trace, header)), header)
-    return logdir
 
 
 def _for_plugin(events: Iterable[Event]) -> Iterator[Event]:
@@ -82,7 +69,7 @@ def _for_plugin(events: Iterable[Event]) -> Iterator[Event]:
         yield event
 
 
-def write_annotated(folder: Path, run: Run) -> Path:
+def write_annotated(folder: Path, run: Run, copy: Path) -> Path:
     """The trace, with one more process: the causes of the idle gaps, and the findings."""
     trace, header = folder / str(run.trace), {}  # type: ignore[var-annotated]
     timeline = read_trace(trace)
@@ -106,7 +93,6 @@ def write_annotated(folder: Path, run: Run) -> Path:
             span = _span(timeline, finding.code, "diag", _DIAG_PROCESS, track, *view.extent)
             yield span | {"args": msgspec.to_builtins(finding)}
 
-    copy = folder / "perfetto" / f"{store.slug(run.name)}.json.gz"
     _write(copy, events(), header)
     return copy
 
@@ -132,7 +118,7 @@ def _events(trace: Path, header: dict[str, Any]) -> Iterator[Event]:
 
 
 def _timeline_events(timeline: Timeline) -> Iterator[Event]:
-    host, ops = timeline.host, timeline.ops
+    host, ops, arrows = timeline.host, timeline.ops, count(1)
     columns = (host.name, host.kind, host.thread, host.start, host.end)
     for index, (name, kind, thread, start, end) in enumerate(
         zip(*(column.tolist() for column in columns), strict=True)
@@ -154,6 +140,11 @@ def _timeline_events(timeline: Timeline) -> Iterator[Event]:
             timeline, timeline.names[name], "gpu_memcpy" if kind == OpKind.MEMORY else "kernel", gpu, stream, start, end
         )
         yield span | {"args": {"correlation": launch, "device": gpu, "stream": stream}}
+        if launch >= 0:  # the arrow from the launch to the kernel
+            thread, arrow = int(host.thread[launch]), {"cat": "ac2g", "name": "ac2g", "id": next(arrows)}
+            origin = {"pid": int(timeline.thread_process[thread]), "tid": thread + 1}
+            yield arrow | origin | {"ph": "s", "ts": (int(host.start[launch]) + timeline.origin_ns) / 1e3}
+            yield arrow | {"ph": "f", "bp": "e", "pid": gpu, "tid": stream, "ts": span["ts"]}
 
 
 def _write(path: Path, events: Iterable[Event], header: dict[str, Any]) -> None:

@@ -43,6 +43,7 @@ class Answer(Block):
 @dataclass
 class Heading(Block):
     text: str
+    run: str | None = None  # whose timeline the rows and findings below lead to
 
 
 @dataclass
@@ -83,6 +84,8 @@ class Cell:
     text: str
     number: float | None = None  # what the page sorts by
     whole: str | None = None  # for a name that `text` shortens
+    link: str | None = None  # a run folder below this one
+    step: int | None = None  # of a gap, for the page to show
 
 
 @dataclass

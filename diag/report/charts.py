@@ -11,6 +11,7 @@ from diag.results import Comparison, Run, Sweep
 from diag.units import duration
 
 MAX_DOTS = 200
+MAX_RUNS_WITH_MORE_STEPS = 4  # so that the page stays small
 
 
 @dataclass
@@ -24,15 +25,15 @@ class Bar:
 
 
 def stacked(runs: list[Run]) -> list[tuple[Run, list[Bar]]]:
-    """Each bar is as long as the step, and divided as its trace is."""
+    """Each piece is as long as the table says, so the residual is not drawn."""
     drawn = [run for run in runs if run.step and run.step.wall_us]
-    longest = max((run.time_us() or 0 for run in drawn), default=0) or 1
+    longest = max((run.step.wall_us for run in drawn if run.step), default=0) or 1
     rows = []
     for run in drawn:
         assert run.step
         bars, left = [], 0.0
         for part, us in run.step.parts().items():
-            width = us / run.step.wall_us * (run.time_us() or 0) / longest * 100
+            width = us / longest * 100
             if width:
                 bars.append(Bar(part, part, left, width, f"{us / run.step.wall_us:.0%}", duration(us)))
             left += width
@@ -61,6 +62,8 @@ def waterfall(comparison: Comparison) -> list[Bar]:
 def timelines(runs: list[Run]) -> tuple[list[dict[str, Any]], str]:
     """The step timelines, and the same as JSON for a script element, in which only "<" can end the data early."""
     drawn = [{"name": run.name, **msgspec.to_builtins(run.picture)} for run in runs]
+    for timeline in drawn[MAX_RUNS_WITH_MORE_STEPS:]:
+        timeline["others"] = []
     return drawn, msgspec.json.encode(drawn).decode().replace("<", "\\u003c")
 
 

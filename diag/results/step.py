@@ -158,6 +158,8 @@ class StepTimeline(Struct, kw_only=True):
     labels: list[str]
     classes: list[str]
     thinned: int = 0
+    title: str = "a typical step"
+    others: list["StepTimeline"] = []  # more steps to choose from
 
 
 Picture = StepTimeline  # its name in the first release

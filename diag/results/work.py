@@ -68,6 +68,7 @@ class Memory(Struct, kw_only=True):
     optimizer_bytes: int | None = None
     activations_bytes: int | None = None
     capacity_bytes: int | None = None  # the device's
+    over_step: list[tuple[float, int]] = []  # µs, and the bytes that the step has allocated and still holds
     lines: list[Holder] = []  # what the step has allocated, and still holds, at its peak
     layers: list[Holder] = []
 

@@ -25,9 +25,9 @@ def _fitted(symptom: Finding, run: Run) -> Finding:
     causes = [finding for finding in run.findings if finding.code in _CAUSES]
     # A debugging mode slows everything, by an amount that one run cannot show.
     costs = [(symptom.cost_us if cause.code == "debug-mode" else cause.cost_us) or 0 for cause in causes]
-    if causes and sum(costs) > EXPLAINED_SHARE * (symptom.cost_us or 0):
+    if run.has("slow-line") or (causes and sum(costs) > EXPLAINED_SHARE * (symptom.cost_us or 0)):
         main = causes[costs.index(max(costs))]
-        return replace(symptom, fix=f"Fix {main.code} first, which explains much of this.", cause="explained")
+        return replace(symptom, fix=f"Fix {main.code} first, the largest cause that diag can name.", cause="explained")
     graphs = next((prediction for prediction in run.predictions if prediction.change == "cuda-graphs"), None)
     if graphs and not graphs.is_worthwhile():
         return replace(symptom, fix="CUDA graphs would gain nothing here. Shorten the host code in the longest gaps.")

@@ -1,16 +1,14 @@
 """Recognises a trace by its content and reads it."""
 
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 from diag.errors import DiagError
 from diag.trace.byte_stream import ByteStream, OnProgress, is_packed
 from diag.trace.kineto import read_kineto
 from diag.trace.nsys import SQLITE_MAGIC, read_nsys
+from diag.trace.recognise import NSYS_REPORT_MAGIC, head_of, why_unreadable
 from diag.trace.timeline import Timeline
-
-_NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 
 
 def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | None = None) -> Timeline:
@@ -38,8 +36,9 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
 
 def trace_format(path: Path) -> str:
     """One of sqlite, packed sqlite, nsys-rep, or json for all else."""
-    with closing(ByteStream(path).unpacked()) as pieces:
-        head = next(pieces, b"")
+    head = head_of(path)
+    if reason := why_unreadable(head):
+        raise DiagError(reason)
     if head.startswith(SQLITE_MAGIC):
         return "packed sqlite" if is_packed(path) else "sqlite"
-    return "nsys-rep" if head.startswith(_NSYS_REPORT_MAGIC) else "json"
+    return "nsys-rep" if head.startswith(NSYS_REPORT_MAGIC) else "json"

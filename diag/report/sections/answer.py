@@ -20,6 +20,7 @@ MAX_HEADLINES = 4
 MEAN_DIFFERS = 1.15  # times the median
 MAX_KERNEL_CHANGES = 5
 MAX_BLIND_CODES = 3  # in a terminal; the page and the JSON list them all
+_UNDERMINING = ("noisy-timing", "warmup-in-trace", "incomplete-trace", "cpu-contention", "output-mismatch")
 _LIMITS = {
     "kernel": "limited by its kernels",
     "communication": "limited by communication",
@@ -37,6 +38,20 @@ def answer(results: Results) -> Iterator[Block]:
         yield from _headlines(results)
     for comparison in results.comparisons:
         yield from _comparison(comparison, lists_changes=results.command == "compare")
+
+
+def first_steps(results: Results) -> Iterator[Block]:
+    """The page's opening: the best run, what undermines the verdict, and what to do first."""
+    runs = [run for run in results.runs if run.time_us() and run.side != "baseline"]
+    sound = [run for run in runs if not (run.has("output-mismatch") or run.simulated)]
+    if results.command == "profile" and len(sound) > 1 and any(c.verdict != "same" for c in results.comparisons):
+        runs = sorted(sound, key=lambda run: run.time_us() or 0)[:1] + runs
+        yield Paragraph(f"Best here: {runs[0].name}, at {duration(runs[0].time_us())} per step.")
+    doubts = ((run, f) for run in results.runs[:MAX_HEADLINES] for f in run.findings if f.code in _UNDERMINING)
+    yield from (Alert(f"{run.name}: {finding.message}") for run, finding in doubts)
+    if first := next((f for run in runs[:1] or results.runs for f in run.findings if f.code not in _UNDERMINING), None):
+        where = f" at {place(first)}" if first.file else ""
+        yield Paragraph(f"Start with {first.code}{where}. {first.message} {first.fix}", "outlook")
 
 
 def _check(results: Results) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from diag.report import plots
 from diag.report.blocks import (
     Block,
     Cell,
@@ -38,7 +39,7 @@ def in_brief(results: Results) -> Iterator[Block]:
 
 def in_full(results: Results) -> Iterator[Block]:
     for run in detailed_runs(results, FULL_RUNS):
-        yield Heading(f"{_name(run)} in detail")
+        yield Heading(f"{_name(run)} in detail", run.name)
         yield from _details(run, is_alone=len(results.runs) == 1)
 
 
@@ -53,6 +54,8 @@ def _details(run: Run, is_alone: bool) -> Iterator[Block]:
     slowed = "" if run.timing else " (slowed by stacks)"
     yield Facts(facts(run))
     yield from _graph_calls(run)
+    if drawn := plots.of_run(run):
+        yield Figure("plots", drawn)
     yield _transfers(run)
     yield from work.tables(run, Medium.PAGE if run.bound in ("host", "launch") else if_alone)
     yield _rows(run, "kernels", run.kernels, TOP_ALONE if is_alone else TOP_AMONG_OTHERS, Medium.SCREENS, is_alone)
@@ -62,7 +65,15 @@ def _details(run: Run, is_alone: bool) -> Iterator[Block]:
     yield _ranges(run, if_alone)
     matter = any(gap.duration_us > NOTABLE_GAP * (run.time_us() or 0) for gap in run.gaps)
     gaps_in = Medium.ALL if matter else Medium.PAGE
-    gaps = [[name_cell(g.doing), Cell(g.cause), count_cell(g.step), time_cell(g.duration_us)] for g in run.gaps]
+    gaps = [
+        [
+            Cell(name_cell(g.doing).text, g.duration_us, g.doing, step=g.step),
+            Cell(g.cause),
+            count_cell(g.step),
+            time_cell(g.duration_us),
+        ]
+        for g in run.gaps
+    ]
     yield Table(
         ["the host was in", "cause", "step", "time"],
         gaps,

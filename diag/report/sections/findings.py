@@ -35,7 +35,7 @@ def findings(results: Results) -> Iterator[Block]:
 
 def _of_run(results: Results, run: Run) -> Iterator[Block]:
     if results.command != "check":
-        yield Heading(_title(run))
+        yield Heading(_title(run), run.name)
     for position, finding in enumerate(run.findings):
         media = Medium.ALL if position < MAX_IN_MARKDOWN else Medium.SCREENS
         yield FindingCard(finding, place(finding), _facts(finding, run), media=media)

@@ -40,7 +40,6 @@ def sweep(results: Results) -> Iterator[Block]:
         yield Heading(f"Step time against batch size{f': {plot.title}' if plot.title else ''}", media=Medium.PAGE)
         yield Paragraph(_PLOT_KEY, "aside", media=Medium.PAGE)
         yield Figure("sweep_plot", plot)
-    yield Paragraph("Each cell has a full report of its own under cells/.", "aside", media=Medium.PAGE)
 
 
 def _settings(cells: list[SweepCell]) -> dict[str, set[object]]:
@@ -52,6 +51,8 @@ def _table(cells: list[SweepCell], left_out: set[str]) -> Table:
     rows = [_row(cell, next(iter(units), "samples")) for cell in cells]
     header = [column for column in (rows[0] if rows else ()) if column not in left_out]
     texts = [[Cell(row[column]) for column in header] for row in rows]
+    for row, cell in zip(texts, cells, strict=True):
+        row[header.index("backend")].link = cell.folder
     return Table(header, texts, ("dtype", "backend", "problem"), flowing_column="problem")
 
 

@@ -16,7 +16,8 @@ RULE = Rule(
     code="slow-line",
     meaning="One line, or one recurring gap, holds much of the host's time.",
     evidence="Host time of one line, outside the model's layers, backward and the optimizer, that delays the step by "
-    "over 15% and 0.3 ms, or half that for a loop of small operators. Without stacks, long gaps before the same kernel.",
+    "over 15% and 0.3 ms, or half that for a loop of small operators. "
+    "Without stacks, long gaps before the same kernel.",
     fix="Record with stacks, or run the script under `diag run`, to see the line.",
 )
 LINE_SHARE = 0.15
@@ -38,7 +39,8 @@ def find(data: RunData) -> Verdicts:
     for line in lines:
         at, cost_us = data.location(line.place), min(line.us, data.step.wall_us + min(data.step.residual_us, 0))
         activity = _activity(with_lines, line, at.source or "")
-        saves_us = (0.6 * cost_us, min(1.15 * cost_us, 0.98 * data.step.wall_us))
+        at_most_us = data.step.avoidable_idle_us() if view.is_asynchronous else 0.98 * data.step.wall_us
+        saves_us = (min(0.6 * cost_us, at_most_us), min(1.15 * cost_us, at_most_us))
         yield Remedy(
             "slow-line", "Mend the line", _WHEN_MENDED, saves_us=saves_us, frees_host=True, file=at.file, line=at.line
         )
@@ -50,7 +52,7 @@ def find(data: RunData) -> Verdicts:
             fix=activity.fix,
             cause=activity.cause,
         )
-    if not lines and not data.stacks and not len(steps.view.events(Role.FRAME)):
+    if steps.view.is_asynchronous and not data.stacks and not len(steps.view.events(Role.FRAME)):
         yield from _gaps(steps, least_us)
 
 

@@ -1,0 +1,48 @@
+"""Tells a trace from the other files that lie beside it, and names those that diag knows and cannot read."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+
+from diag.errors import DiagError
+from diag.trace.byte_stream import ByteStream
+from diag.trace.nsys import SQLITE_MAGIC
+
+NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE)
+_TRACE_WORDS = re.compile(rb'traceEvents|schemaVersion|deviceProperties|distributedInfo|"ph" ?:')
+_UNREADABLE = (
+    (rb"^version https://git-lfs", "a Git LFS pointer, and not the file itself. Run `git lfs pull`"),
+    (rb"^\x80[\x02-\x05].{0,200}(segments|device_traces)", "a memory snapshot. Open it at pytorch.org/memory_viz"),
+    (
+        rb"rocprofiler-sdk-tool|CREATE TABLE.{0,40}rocpd_",
+        "from rocprofv3. Record with torch.profiler, which ROCm supports",
+    ),
+    (rb"^\n.{1,40}/(host:|device:)", "an XPlane profile from XLA. Open it with XProf"),
+)
+
+
+def head_of(path: Path) -> bytes:
+    with closing(ByteStream(path).unpacked()) as pieces:
+        return next(pieces, b"")
+
+
+def why_unreadable(head: bytes) -> str | None:
+    return next((f"it is {what}" for mark, what in _UNREADABLE if re.search(mark, head[:65536], re.DOTALL)), None)
+
+
+def looks_like_trace(path: Path) -> bool:
+    """A damaged trace counts, so that it is reported and not passed over."""
+    if not TRACE_SUFFIXES.search(path.name) or path.name.startswith(".") or not path.is_file():
+        return False
+    try:
+        head = head_of(path)
+    except (OSError, DiagError):
+        return True
+    if head.startswith(SQLITE_MAGIC):
+        return b"StringIds" in head or b"CUPTI_" in head or b"META_DATA" in head or path.suffix == ".sqlite"
+    is_named_so = re.search(r"trace|(^|[^a-z_])rank", path.name, re.IGNORECASE) and not head.rstrip().endswith(
+        (b"}", b"]")
+    )
+    is_marked = head.startswith(NSYS_REPORT_MAGIC) or _TRACE_WORDS.search(head.replace(b"\0", b""))
+    return bool(is_marked or is_named_so or why_unreadable(head))
