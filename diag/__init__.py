@@ -10,18 +10,30 @@ if TYPE_CHECKING:
     from diag.api.existing import analyze, compare, load
     from diag.api.in_script import Capture, capture
     from diag.api.models import check, profile
-    from diag.errors import DiagError
+    from diag.errors import DiagError, GateError
     from diag.experiments.sweeps import sweep
     from diag.results import Results
 
 __version__ = "0.1.0"
-__all__ = ["Capture", "DiagError", "Results", "analyze", "capture", "check", "compare", "load", "profile", "sweep"]
+__all__ = [
+    "Capture",
+    "DiagError",
+    "GateError",
+    "Results",
+    "analyze",
+    "capture",
+    "check",
+    "compare",
+    "load",
+    "profile",
+    "sweep",
+]
 _HOMES = {
     "api.existing": ("analyze", "compare", "load"),
     "api.in_script": ("Capture", "capture"),
     "api.models": ("check", "profile"),
     "experiments.sweeps": ("sweep",),
-    "errors": ("DiagError",),
+    "errors": ("DiagError", "GateError"),
     "results": ("Results",),
 }
 

@@ -17,3 +17,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = list(choices)
     nearest = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+class GateError(AssertionError):
+    """A finding that must not be there is, or could not be looked for. `results` holds all that was measured."""
+
+    results: object = None

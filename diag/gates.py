@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from diag.errors import GateError
 from diag.results import Comparison, CountChange, Results
 from diag.units import count, size
 
@@ -85,6 +86,26 @@ def exit_status(results: Results, judgements: list[Judgement]) -> int:
         return INTERRUPTED
     if Outcome.TRIPPED in outcomes:
         return GATE_TRIPPED
+    if results.unsaved:
+        return BAD_INPUT
     if Outcome.NOT_JUDGED in outcomes:
         return NOT_JUDGED
     return BACKEND_FAILED if any(run.status != "ok" for run in results.runs) else DONE
+
+
+def enforce(results: Results, codes: Collection[str]) -> Results:
+    """Raises GateError with each finding's text and line."""
+    lines = [
+        f"{f'{finding.file}:{finding.line}: ' if finding.file else ''}{finding.code} in {run.name}: "
+        f"{finding.message} Fix: {finding.fix}"
+        for run in results.runs
+        for finding in run.findings
+        if finding.code in codes and run.side != "baseline"
+    ]
+    lines += [reason for outcome, reason in _judge_findings(results, codes) if outcome == Outcome.NOT_JUDGED]
+    lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.status != "ok" and codes]
+    if lines:
+        error = GateError("\n".join(lines))
+        error.results = results
+        raise error
+    return results

@@ -33,14 +33,18 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}" + (", as happens when the machine runs out of memory" if name == "SIGKILL" else "")
 
 
-def stop_tree(process: "subprocess.Popen[bytes]") -> None:
-    """Kill a child that leads its own session, with all that it started."""
+def kill_descendants(pid: int) -> None:
     import psutil
 
     with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
+        for child in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
+
+
+def stop_tree(process: "subprocess.Popen[bytes]") -> None:
+    """Kill a child that leads its own session, with all that it started."""
+    kill_descendants(process.pid)
     with suppress(OSError, AttributeError):  # for the children of a leader that has already died
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()

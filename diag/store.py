@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -60,8 +61,9 @@ def new_folder(out: PathLike | None, label: str) -> Path:
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{slug(label)}"
         for attempt in count(1):
             folder = DEFAULT_ROOT / (stem if attempt == 1 else f"{stem}-{attempt}")
-            if not folder.exists():
-                folder.mkdir(parents=True)
+            DEFAULT_ROOT.mkdir(exist_ok=True)
+            with suppress(FileExistsError):  # another command may take the same name in the same second
+                folder.mkdir()
                 break
     except OSError as error:
         raise DiagError(f"Cannot create {out or DEFAULT_ROOT}: {error.strerror}. Choose another --out.") from None

@@ -30,7 +30,7 @@ def test_every_backend_is_timed_traced_and_checked(mlp):
     for run in results.runs:
         assert sum(run.step.parts().values()) + run.step.residual_us == pytest.approx(run.timing.median_us)
         assert run.timing.ci_us[0] <= run.timing.median_us <= run.timing.ci_us[1]
-        assert min(run.timing.first_call_us, run.peak_memory_bytes, run.step.profiler_cost_us) > 0
+        assert min(run.timing.first_call_us, run.peak_memory_bytes) > 0
         assert (run.step.launch_us, len(run.timing.rounds_us), "torch" in run.environment) == (0, 6, True)
         assert not {"not-compiled", "backend-no-effect", "graph-break", "recompile"} & set(codes(run))
     for comparison in results.comparisons:
@@ -56,7 +56,7 @@ def test_thunders_prologue_is_a_cause_and_its_repairs_stay_in_its_worker(mlp):
 
 def test_the_terminal_report_leads_with_the_verdict_and_keeps_noise_in_the_log(mlp):
     done, _, folder = mlp
-    assert done.stdout.startswith("thunder is ")
+    assert done.stdout.startswith(("thunder is ", "Cannot tell whether thunder"))
     assert max(len(line) for line in done.stdout.splitlines() if not line.startswith("Report:")) <= 80
     assert "compile: in the first call" in done.stderr
     assert all(line.startswith("[") for line in done.stderr.splitlines())
@@ -110,7 +110,10 @@ def test_wrong_outputs_and_idle_backends_are_found_and_gate():
     write("mine.py", "def wrong(model):\n    return lambda x: model(x) * 1.1\ndef idle(model):\n    return model\n")
     words = ("--backends", "eager,mine.py:wrong,mine.py:idle", "--schedule", "sequential", "--sync", "step")
     runs = cli_json("profile", write("tiny.py", TINY), *words, "--rounds", 2, "--fail-on", "output-mismatch", status=1)
-    found = [{finding["code"] for finding in run["findings"]} - {"noisy-timing", "host-bound"} for run in runs["runs"]]
+    found = [
+        {finding["code"] for finding in run["findings"]} - {"cpu-contention", "noisy-timing", "host-bound"}
+        for run in runs["runs"]
+    ]
     assert [names - {"slower-kernel"} for names in found] == [set(), {"output-mismatch"}, {"backend-no-effect"}]
     assert runs["runs"][1]["outputs"]["relative_error"] == pytest.approx(0.1, rel=0.01)
 

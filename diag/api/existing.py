@@ -14,10 +14,13 @@ from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
 from diag.diagnose.traces import Progress, diagnose_traces, make_names_distinct
 from diag.errors import DiagError
+from diag.gates import enforce
 from diag.gpus import parse_peaks
 from diag.report.publish import publish
 from diag.results import Results, Run
+from diag.rules.catalogue import known_codes
 from diag.store import PathLike
+from diag.trace.archives import unpacked
 from diag.units import plural
 
 
@@ -58,9 +61,11 @@ def analyze(
     nsys: str | None = None,
     memory_budget_gb: float | None = None,
     peaks: str | None = None,
+    fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Results:
     """Diagnose traces, folders of ranks, or a saved run. With several `step` names, the ranges are compared."""
+    codes = known_codes(fail_on)
     if not paths:
         raise DiagError("Give a trace, a folder of traces or a run folder.")
     store.check_free(out)
@@ -69,7 +74,7 @@ def analyze(
     results = _diagnose(
         [_path(path) for path in paths], ReadOptions(step_choices(step, steps, window), nsys, budget, peaks), progress
     )
-    return publish(results, store.new_folder(out, "")) if out else results
+    return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
 
 
 def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None) -> Results:
@@ -77,7 +82,12 @@ def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None
     if len(paths) > 1 or not _is_saved_run(path):
         if saved := next(filter(_is_saved_run, paths), None):
             raise DiagError(f"{saved} is a saved run. Analyse it alone, or use `diag compare`.")
-        return diagnose_traces(paths, options, progress)
+        with unpacked(paths) as files:
+            results = diagnose_traces(files, options, progress)
+        results.target = ", ".join(map(str, paths))
+        for run in (run for run in results.runs if run.trace and not Path(run.trace).exists()):
+            run.trace = None
+        return results
     folder = path if path.is_dir() else path.parent
     if not path.is_dir() or (folder / store.RESULTS).exists():
         store.load_results(path)  # a newer or damaged file is refused, and not quietly replaced
@@ -85,11 +95,13 @@ def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None
         if len(options.choices) > 1:
             raise DiagError("Ranges are compared within one trace. Give the trace file, not the run folder.")
         results = diagnose_folder(folder, options.choices[0], options.peaks)
+        if not (folder / store.RESULTS).exists() and all(run.rank is None for run in results.runs):
+            results.warnings.append("This run was cut short, or is still going. Its figures are partial.")
     else:
         results = store.load_results(path)
         traces = list(dict.fromkeys(folder / run.trace for run in results.runs if run.trace))
         if (
-            results.command == "analyze"
+            results.command in ("analyze", "nsys")
             and traces
             and all(trace.exists() for trace in traces)
             and (options.choices != (StepChoice(),) or options.peaks)
@@ -108,7 +120,7 @@ def _with_absolute_traces(results: Results, folder: Path) -> Results:
 
 def _is_saved_run(path: Path) -> bool:
     if path.is_dir():
-        return (path / store.MANIFEST).exists() or (path / store.RESULTS).exists()
+        return store.is_run_folder(path)
     return store.is_results_file(path)
 
 
@@ -121,9 +133,11 @@ def compare(
     window: str = "steps",
     out: PathLike | None = None,
     nsys: str | None = None,
+    fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Results:
     """Explain the difference between two run folders, results files or traces."""
+    codes = known_codes(fail_on)
     store.check_free(out)
     options = ReadOptions(step_choices(step, steps, window), nsys)
     paths = [_path(baseline), _path(candidate)]
@@ -158,7 +172,7 @@ def compare(
             if not any(run.time_us() for run in results.runs)
             else "One side has no time to compare."
         )
-    return publish(results, store.new_folder(out, "")) if out else results
+    return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
 
 
 def _side(path: Path, options: ReadOptions, progress: Progress | None) -> list[Run]:

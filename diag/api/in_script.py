@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from diag import store
 from diag.diagnose.across_runs import new_results
-from diag.diagnose.folder import diagnose_evidence, diagnose_folder
+from diag.diagnose.folder import diagnose_evidence, diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
 from diag.gpus import parse_gpus
@@ -122,12 +122,16 @@ def run_script(
         evidence.status, evidence.error = "failed", f"The script {describe_exit(status)}.{kept}"
     elif not file.exists():
         evidence.error = "The script never imported torch, or ended without letting diag save."
-    store.save(file, evidence)
-    if job is None:
-        manifest = store.load(folder / store.MANIFEST, Manifest)
-        manifest.script_status, manifest.interrupted = status, interrupted
-        store.save(folder / store.MANIFEST, manifest)
-    results = _conclude(folder, evidence_folder)
+    manifest = store.load(folder / store.MANIFEST, Manifest)
+    manifest.script_status, manifest.interrupted = status, interrupted
+    try:
+        store.save(file, evidence)
+        if job is None:
+            store.save(folder / store.MANIFEST, manifest)
+    except DiagError as error:
+        results = diagnose_unsaved(manifest, [evidence], str(error))
+    else:
+        results = _conclude(folder, evidence_folder)
     results.script_status, results.interrupted = status, interrupted
     return results
 

@@ -8,15 +8,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from diag.diagnose.folder import diagnose_folder
+from diag.diagnose.folder import diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError
 from diag.experiments.trials import try_fixes as run_trials
+from diag.gates import enforce
 from diag.recording.options import MAX_CYCLE, PICKLE_PREFIX, Job, check_target, make_options
 from diag.recording.parent.jobs import jobs_for, new_scheduler
 from diag.recording.parent.scheduler import Progress
 from diag.recording.pickled_target import pack
 from diag.report.publish import publish
 from diag.results import Results
+from diag.rules.catalogue import known_codes
 from diag.store import PathLike
 
 DEFAULT_BUDGET_S = 600.0
@@ -31,6 +33,7 @@ def profile(
     out: PathLike | None = None,
     try_fixes: bool = False,
     budget: float = DEFAULT_BUDGET_S,
+    fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
     **options: Any,
 ) -> Results:
@@ -39,6 +42,7 @@ def profile(
     `model` is a module or callable, with its `inputs`; or a target, as on the command line. `options` are those of
     `diag profile`, such as batch_size or task. The model runs in other processes and is never changed.
     """
+    codes = known_codes(fail_on)
     settings = make_options(**options)
     if try_fixes and settings.simulate:
         raise DiagError("--try-fixes needs real times and outputs, so it cannot go with --simulate.")
@@ -46,12 +50,14 @@ def profile(
         jobs = jobs_for(target, backends, settings)
         with new_scheduler("profile", label, jobs, out, progress) as scheduler:
             scheduler.profile()
+        if scheduler.unsaved:
+            return diagnose_unsaved(scheduler.manifest, [w.evidence for w in scheduler.workers], scheduler.unsaved)
         results = diagnose_folder(scheduler.folder)
         if try_fixes and not results.interrupted:
             publish(results, scheduler.folder)
             run_trials(scheduler, results, budget)
             results = diagnose_folder(scheduler.folder)
-    return publish(results, scheduler.folder)
+    return enforce(publish(results, scheduler.folder), codes)
 
 
 def check(
@@ -60,10 +66,12 @@ def check(
     *,
     step: Callable[[Any, Any], Any] | None = None,
     out: PathLike | None = None,
+    fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
     **options: Any,
 ) -> Results:
     """Graph breaks, recompiles and CUDA-graph hazards, with no timing and no GPU."""
+    codes = known_codes(fail_on)
     settings = make_options(**options)
     if not (settings.device or settings.simulate):
         settings.device = "cpu"
@@ -72,7 +80,7 @@ def check(
         job = Job(name="check", target=target, backend="eager", options=settings, check=True)
         with new_scheduler("check", label, [job], out, progress) as scheduler:
             scheduler.check()
-    return publish(diagnose_folder(scheduler.folder), scheduler.folder)
+    return enforce(publish(diagnose_folder(scheduler.folder), scheduler.folder), codes)
 
 
 @contextmanager

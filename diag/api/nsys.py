@@ -155,10 +155,13 @@ def capture_program(
     name = Path(program[0]).name
     folder = store.new_folder(out, name)
     command = profile_command(tool, folder.resolve(), _in_any_domain(capture_range), flags)
-    status, problems = None, []
+    status, problems, interrupted = None, [], False
     results = new_results("nsys", "", [Run(name=name)])
     try:
-        status = _signal_or_status(run_under_nsys([*command, *program], dict(environ), _STDERR, timeout))
+        try:
+            status = _signal_or_status(run_under_nsys([*command, *program], dict(environ), _STDERR, timeout))
+        except KeyboardInterrupt:
+            interrupted = True
         if status:
             problems.append(f"The program {describe_exit(status)}.")
         _export(tool, folder, capture_range)
@@ -168,6 +171,7 @@ def capture_program(
     except DiagError as error:
         problems.append(str(error))
     results.command, results.target, results.script_status = "nsys", shlex.join(program), status
+    results.interrupted = interrupted
     _add_privacy_remark(folder, results.runs[0].warnings, results.notes)
     for run in results.runs:
         run.name, run.trace = run.name.replace(Path(EXPORT).stem, name, 1), run.trace and EXPORT

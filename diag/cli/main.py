@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from diag import __version__
+from diag.cli.settings import apply_settings
 from diag.errors import DiagError, suggest
 from diag.gates import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from diag.invocation import set_command_line
@@ -25,6 +26,7 @@ _COMMANDS = {
     "nsys": "Capture under Nsight Systems, then analyse.",
     "compare": "Explain the difference between two runs; a regression gate.",
     "view": "Open a run in TensorBoard, or write a trace for Perfetto.",
+    "repro": "Write a script that shows a result without diag.",
     "explain": "Describe a finding.",
     "doctor": "Show what works on this machine, and how to mend the rest.",
 }
@@ -46,13 +48,15 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="diag")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Why is my PyTorch model slow under this backend, and what should I do?
 
     \b
     Start with:  diag profile model.py --backends eager,compile
             or:  diag analyze trace.json
     """
+    apply_settings(context, lambda: {name: import_module(f"diag.cli.{name}").command for name in _COMMANDS})
 
 
 class _UnreadPipe(io.FileIO):
@@ -97,7 +101,10 @@ def _status() -> int | None:
     except (click.Abort, KeyboardInterrupt):
         click.echo("diag: interrupted", err=True)
         return INTERRUPTED
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:  # a path that cannot be listed or looked at
+            click.echo(f"diag: Cannot use {printable(str(error.filename))}: {error.strerror}.", err=True)
+            return BAD_INPUT
         traceback.print_exc()
         click.echo("diag: that is a fault in diag itself. Please report it, with the lines above.", err=True)
         return INTERNAL_ERROR

@@ -82,7 +82,7 @@ target_options = _all(
     click.option(
         "--inference-steps", type=POSITIVE, metavar="N", help=f"diffusers.  [default: {_DEFAULTS.inference_steps}]"
     ),
-    click.option("--image-size", type=POSITIVE, metavar="N", help="diffusers: the side in pixels."),
+    click.option("--image-size", type=POSITIVE, metavar="N", help="hf: and diffusers: the side in pixels."),
     click.option(
         "--timeout",
         type=float,

@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from diag.cli.settings import IGNORED
 from diag.errors import DiagError
 from diag.units import printable
 
@@ -83,7 +85,14 @@ def conclude(
     quiet: bool = False,
 ) -> int:
     from diag import gates, store
+    from diag.report.github import report_to_github
+    from diag.report.publish import publish
+    from diag.rules.accepting import accept
 
+    if accept(results, click.get_current_context().meta.get(IGNORED, ())) and results.folder:
+        publish(results, Path(results.folder))
+    if not quiet:
+        report_to_github(results)
     if as_json:
         sys.stdout.buffer.write(store.document(results))
         sys.stdout.flush()
@@ -95,6 +104,6 @@ def conclude(
     lines = [f"{outcome.value}: {reason}" for outcome, reason in judgements]
     if as_json or quiet:
         lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.error]
-    for line in lines:
+    for line in (*lines, *results.unsaved):
         click.echo(f"diag: {printable(line)}", err=True)
     return gates.exit_status(results, judgements)

@@ -16,6 +16,12 @@ def _sizes(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 @click.option("--seq-len", callback=_sizes, metavar="N,...")
 @click.option("--dtype", callback=lambda ctx, param, text: options.comma_list(text), metavar="NAME,...")
 @click.option("--csv", metavar="FILE", help="Append a row for each cell and backend.")
+@click.option("--executor", type=click.Choice(["local", "slurm"]), default="local", help="Where cells run.")
+@click.option("--partition", metavar="NAME", help="slurm: the partition.")
+@click.option("--gpus", type=click.IntRange(min=0), metavar="N", help="slurm: GPUs for each cell.")
+@click.option(
+    "--time", "time_limit", type=options.POSITIVE, metavar="MINUTES", help="slurm: for each cell.  [default: 60]"
+)
 @options.simulate_option
 @options.target_options
 @options.timing_options

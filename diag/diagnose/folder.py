@@ -50,6 +50,15 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str |
     return results
 
 
+def diagnose_unsaved(manifest: Manifest, evidence: list[Evidence], why: str) -> Results:
+    """The timings and what the probes saw, where the run folder could not be written."""
+    results = new_results(manifest.command, manifest.target, [diagnose_run(each, None) for each in evidence])
+    for candidate in results.runs[1:]:
+        add_comparison(results, results.runs[0], candidate, paired=manifest.interleaved)
+    results.unsaved = [why]
+    return results
+
+
 def diagnose_evidence(
     folder: Path, evidence_folder: Path, choice: StepChoice | None = None, peaks: str | None = None
 ) -> RankWait:

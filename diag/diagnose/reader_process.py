@@ -1,11 +1,13 @@
-"""Reads one trace in a process of its own.
+"""Reads traces in other processes, each of which takes one file after another.
 
 multiprocessing would import the caller's main module again, or fork a process that holds CUDA.
 """
 
 import pickle
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
@@ -18,6 +20,7 @@ class ReaderProcesses:
     def __init__(self) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
         self._closed = False
+        self._own = threading.local()
 
     def __enter__(self) -> "ReaderProcesses":
         return self
@@ -26,25 +29,37 @@ class ReaderProcesses:
         self._closed = True
         for child in self._children:
             child.kill()
+            child.wait()
 
     def diagnose(self, path: Path, options: ReadOptions) -> list[RankWait] | str:
-        """The file's runs, or why there are none."""
+        """The file's runs, or why there are none. Each calling thread has a reader of its own."""
         if self._closed:
             return "Interrupted."
-        pipe = subprocess.PIPE
-        child = subprocess.Popen(python_module(__name__), stdin=pipe, stdout=pipe, stderr=pipe)
-        self._children.append(child)
-        output, errors = child.communicate(pickle.dumps((path, options)))
-        if child.returncode:
-            last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
-            return f"The reader of {path} {describe_exit(child.returncode)}. {last_words}".strip()
-        return pickle.loads(output)
+        child = getattr(self._own, "child", None)
+        if child is None or child.poll() is not None:
+            child = subprocess.Popen(python_module(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._own.child = child
+            self._children.append(child)
+        assert child.stdin and child.stdout
+        try:
+            child.stdin.write(pickle.dumps((path, options)))
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            return f"The reader of {path} {describe_exit(child.wait())}."
 
 
 def main() -> None:
-    outcome: list[RankWait] | str
-    try:
-        outcome = diagnose_file(*pickle.load(sys.stdin.buffer))
-    except DiagError as error:
-        outcome = str(error)
-    pickle.dump(outcome, sys.stdout.buffer)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+    while True:
+        outcome: list[RankWait] | str
+        try:
+            request = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            outcome = diagnose_file(*request)
+        except DiagError as error:
+            outcome = str(error)
+        pickle.dump(outcome, sys.stdout.buffer)
+        sys.stdout.flush()

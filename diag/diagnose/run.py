@@ -23,6 +23,7 @@ from diag.diagnose.work import add_work
 from diag.evidence import Evidence
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
+from diag.rules.accepting import accept_in
 from diag.rules.advice import with_fitting_advice
 from diag.rules.apply import apply_rules
 from diag.rules.run_data import RunData
@@ -100,6 +101,7 @@ def _diagnose(
     elif steps and not run.simulated:
         _predict(run, evidence, steps, diagnosis.remedies)
     run.findings = with_fitting_advice(run)
+    accept_in(run)
     if evidence.graph_calls:
         run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
     if run.timing and not run.simulated:
@@ -123,6 +125,7 @@ def _as_recorded(evidence: Evidence) -> Run:
         backend=evidence.backend,
         fixes=list(evidence.fixes),
         options=dict(evidence.options),
+        cycle=evidence.cycle,
         rank=evidence.rank,
         timing=_timing(evidence),
         guards=evidence.guards,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
 from msgspec.structs import replace
 
 from diag import store
@@ -15,17 +16,21 @@ from diag.analysis.curves import Measured, add_dtype_speedups, curves_and_crossi
 from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_folder
 from diag.errors import DiagError
+from diag.experiments.cluster import Cluster, cluster_for, run_on_cluster
 from diag.export.spreadsheet import append_cells, check_appendable
-from diag.recording.options import Options, make_options
+from diag.gates import enforce
+from diag.recording.options import Job, Options, make_options
 from diag.recording.parent.jobs import jobs_for, new_scheduler
 from diag.recording.parent.scheduler import Progress
 from diag.report.publish import publish
 from diag.results import SCHEMA_VERSION, Cell, Parts, Results, Run, Sweep
+from diag.rules.catalogue import known_codes
 from diag.store import PathLike
 from diag.units import duration
 
 PLAN = "sweep.json"
-_NOT_THE_PROBLEM = ("noisy-timing", "warmup-in-trace")
+_IN_USE = "A sweep is running in {} now. Wait for it, or choose another --out."
+_NOT_THE_PROBLEM = ("cpu-contention", "noisy-timing", "warmup-in-trace")
 _INVALIDATING = ("output-mismatch", "not-compiled", "backend-no-effect", "compile-fallback", "recompile-limit")
 
 
@@ -51,10 +56,16 @@ def sweep(
     dtype: str | Sequence[str] = (),
     csv: PathLike | None = None,
     out: PathLike | None = None,
+    executor: str = "local",
+    partition: str | None = None,
+    gpus: int | None = None,
+    time_limit: int | None = None,
+    fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
     **options: Any,
 ) -> Results:
     """Profile every combination. The same call resumes a sweep that was interrupted."""
+    codes = known_codes(fail_on)
     target = str(target)
     axes = [_values(axis) for axis in (dtype, seq_len, batch_size)]
     points = [
@@ -65,15 +76,32 @@ def sweep(
     if csv:
         check_appendable(Path(csv))
     digest = hashlib.sha256(Path(target).read_bytes()).hexdigest() if Path(target).is_file() else ""
-    folder, plan = _open(
+    cluster = cluster_for(executor, partition, gpus, time_limit)
+    folder, plan, lock = _open(
         Plan(target=target, target_digest=digest, backends=[job.backend for job in jobs], points=points), out
     )
+    try:
+        return enforce(_run(plan, folder, jobs, csv, cluster, progress), codes)
+    finally:
+        lock.release()
 
+
+def _run(
+    plan: Plan, folder: Path, jobs: list[Job], csv: PathLike | None, cluster: Cluster | None, progress: Progress | None
+) -> Results:
+    target, points = plan.target, plan.points
     results, measured, refusals = new_results("sweep", target, []), [], []
+    failures: dict[str, str] = {}
+    if cluster:
+        waiting = {_cell_name(p): p for p in points if not _finished_cell(folder / "cells" / _cell_name(p))}
+        failures = run_on_cluster(cluster, target, plan.backends, waiting, folder, progress)
+        results.notes += ["Run the same command again to retry the cells whose jobs failed."] if failures else []
     pace = _Pace(progress, len(points))
     for point in points:
         name = _cell_name(point)
         try:
+            if name in failures:
+                raise DiagError(failures[name])
             outcome = _finished_cell(folder / "cells" / name) or pace.run(name, plan, point, folder / "cells" / name)
         except DiagError as error:
             refusals.append(error)
@@ -89,15 +117,15 @@ def sweep(
             break
         cells = [(_cell(point, outcome, run, f"cells/{name}"), run) for run in outcome.runs]
         measured += cells
-        if csv and name not in plan.appended and len(refusals) < pace.done:
+        if csv and name not in plan.appended and len(refusals) < pace.done and name not in failures:
             _append(Path(csv), results, cells, plan, name)
             store.save(folder / PLAN, plan)
         _merge(results, outcome, name)
-    if len(refusals) == len(points):
+    if len(refusals) == len(points) and not failures:
         (folder / PLAN).unlink()
         raise refusals[0]
     for point in points if csv and not results.interrupted else ():  # cells that failed before any had worked
-        if (name := _cell_name(point)) not in plan.appended:
+        if (name := _cell_name(point)) not in (*plan.appended, *failures):
             _append(
                 Path(str(csv)), results, [pair for pair in measured if pair[0].folder == f"cells/{name}"], plan, name
             )
@@ -105,8 +133,10 @@ def sweep(
     results.sweep = Sweep(cells=[cell for cell, _ in measured], curves=curves, crossings=crossings)
     results.sweep.memory = memory_growth(measured)
     add_dtype_speedups(results.sweep.cells)
+    if len(devices := sorted({run.device for run in results.runs if run.device})) > 1:
+        results.warnings.append(f"The cells ran on different hardware, so rows do not compare: {', '.join(devices)}.")
     publish(results, folder)
-    store.save(folder / PLAN, replace(plan, finished=not results.interrupted))
+    store.save(folder / PLAN, replace(plan, finished=not (results.interrupted or failures or results.unsaved)))
     return results
 
 
@@ -120,10 +150,11 @@ def _append(file: Path, results: Results, cells: list[Measured], plan: Plan, nam
         append_cells(file, results, cells)
         plan.appended.append(name)
     except DiagError as error:  # as when a spreadsheet has the file open: the measurements must not be lost
-        results.notes.append(f"The rows of {name} were not appended. {error}")
+        results.unsaved[:] = [f"Rows were not appended. {error} The same command appends them."]
 
 
-def _open(wanted: Plan, out: PathLike | None) -> tuple[Path, Plan]:
+def _open(wanted: Plan, out: PathLike | None) -> tuple[Path, Plan, BaseFileLock]:
+    """The folder comes locked, so that an identical sweep cannot take it over while this one lives."""
     candidates = [Path(out, PLAN)] if out else sorted(store.DEFAULT_ROOT.glob(f"*/{PLAN}"), reverse=True)
     for file in filter(Path.exists, candidates):
         try:
@@ -133,13 +164,27 @@ def _open(wanted: Plan, out: PathLike | None) -> tuple[Path, Plan]:
                 raise
             continue
         if saved.same_work(wanted) and not saved.finished:
-            return file.parent, saved
+            if lock := _locked(file.parent):
+                return file.parent, saved, lock
+            if out:
+                raise DiagError(_IN_USE.format(out))
         if out:
             state = "a finished sweep" if saved.same_work(wanted) else "a sweep of another target or with other options"
             raise DiagError(f"{out} holds {state}, and a run is never overwritten. Choose another --out.")
     folder = store.new_folder(out, f"sweep-{Path(wanted.target).stem}")
+    if not (lock := _locked(folder)):
+        raise DiagError(_IN_USE.format(folder))
     store.save(folder / PLAN, wanted)
-    return folder, wanted
+    return folder, wanted, lock
+
+
+def _locked(folder: Path) -> BaseFileLock | None:
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return None
+    return lock
 
 
 def _finished_cell(folder: Path) -> Results | None:
@@ -193,13 +238,16 @@ def _cell(point: Options, outcome: Results, run: Run, folder: str) -> Cell:
         step_us=run.time_us(),
         samples_per_s=run.metrics.get("samples_per_s"),
         peak_memory_bytes=run.peak_memory_bytes,
-        speedup=comparison.speedup if comparison else 1.0 if is_timed_baseline else None,
+        speedup=(baseline.time_us() or 0) / (run.time_us() or 1)
+        if is_timed_baseline or (comparison and comparison.speedup)
+        else None,
         verdict=comparison.verdict if comparison and comparison.conclusive else None,
         parts=Parts(**{field: getattr(run.step, field) for field in Parts.__struct_fields__}) if run.step else None,
         bound=run.bound,
         problem=codes[0] if codes else None,
         metrics=run.metrics,
         folder=folder,
+        host=run.environment.get("host"),
         simulated=run.simulated,
         counts=run.counts,
         fits=run.fits,

@@ -8,9 +8,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from diag import store
 from diag.errors import DiagError
 from diag.results import PARTS, Cell, Results, Run
+from diag.units import printable
 
 # Files with these columns must stay appendable. A column added later has to be optional.
 COLUMNS = (
@@ -40,6 +43,16 @@ def check_appendable(path: Path) -> None:
 
 
 def append_cells(path: Path, results: Results, cells: list[tuple[Cell, Run]]) -> None:
+    """Under a lock, since the file is read and then replaced, and another sweep may be doing the same."""
+    real = path.resolve()
+    try:
+        with FileLock(real.with_name(f".{real.name}.lock")):
+            _append(path, results, cells)
+    except OSError as error:
+        raise DiagError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _append(path: Path, results: Results, cells: list[tuple[Cell, Run]]) -> None:
     existing, dialect = _read(path)
     text = io.StringIO()
     text.write("" if dialect.ends_a_line else dialect.newline)
@@ -74,7 +87,7 @@ def _row(results: Results, cell: Cell, run: Run, baseline: str) -> dict[str, obj
 def _field(value: object, dialect: _Dialect) -> str:
     if isinstance(value, float):
         return f"{value:.3f}".replace(".", "," if dialect.decimal_comma else ".")
-    text = "" if value is None else " ".join(str(value).split())
+    text = "" if value is None else printable(" ".join(str(value).split()))
     # An apostrophe keeps a spreadsheet from running the text as a formula.
     return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
 

@@ -107,9 +107,9 @@ def check_target(target: str, options: Options) -> None:
     """Refuse at once what needs no worker to refuse."""
     defaults = Options()
     only_for = {
-        (HF_PREFIX, DIFFUSERS_PREFIX): ("random_weights", "trust_remote_code"),
+        (HF_PREFIX, DIFFUSERS_PREFIX): ("random_weights", "trust_remote_code", "image_size"),
         (HF_PREFIX,): ("padded", "static_cache", "new_tokens"),
-        (DIFFUSERS_PREFIX,): ("pipeline", "controlnet", "image_size", "inference_steps"),
+        (DIFFUSERS_PREFIX,): ("pipeline", "controlnet", "inference_steps"),
     }
     for prefixes, fields in only_for.items():
         for field in fields:

@@ -1,5 +1,6 @@
 """How a script's steps are divided up, and where its evidence goes. Imports no torch."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from itertools import count
@@ -33,7 +34,19 @@ class StepPlan:
 def rank_and_world() -> tuple[int, int] | None:
     """From the launcher's environment, so that no collective is needed."""
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not rank and "SLURM_STEP_ID" in os.environ:  # under srun, and not merely inside a batch job
+        rank, world = os.environ.get("SLURM_PROCID", ""), os.environ.get("SLURM_STEP_NUM_TASKS", "")
     return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and int(world) > 1 else None
+
+
+def _job_mark() -> str:
+    """The same on every rank of a job, and on none of an earlier job, which may have left some ranks' folders."""
+    get = os.environ.get
+    parts = [get("TORCHELASTIC_RUN_ID", "").replace("none", ""), get("SLURM_JOB_ID", ""), get("SLURM_STEP_ID", "")]
+    if get("LOCAL_WORLD_SIZE") == get("WORLD_SIZE"):  # one machine, where torchrun makes a folder for each attempt
+        parts.append(os.path.dirname(os.path.dirname(get("TORCHELASTIC_ERROR_FILE", ""))))
+    attempt = get("TORCHELASTIC_RESTART_COUNT", "")
+    return f"-{hashlib.sha256(ascii([parts, attempt]).encode()).hexdigest()[:8]}" if any(parts) else ""
 
 
 def claim_evidence_folder(out: Path | None, target: str) -> tuple[Path, Path]:
@@ -44,8 +57,7 @@ def claim_evidence_folder(out: Path | None, target: str) -> tuple[Path, Path]:
         evidence_folder = folder / store.EVIDENCE_FOLDERS / "script"
     else:
         # Every rank works out the same name, and passes over the same earlier runs.
-        run_id = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-        stem = store.slug(f"{Path(target).stem}-{job[1]}ranks" + ("" if run_id == "none" else f"-{run_id[:8]}"))
+        stem = store.slug(f"{Path(target).stem[:30]}-{job[1]}ranks{_job_mark()}")
         own = Path(store.EVIDENCE_FOLDERS, f"rank-{job[0]}")
         numbered = (store.DEFAULT_ROOT / f"{stem}-{number}" for number in count(1))
         folder = out or next(candidate for candidate in numbered if not (candidate / own).exists())

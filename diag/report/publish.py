@@ -3,13 +3,19 @@
 from pathlib import Path
 
 from diag import store
+from diag.errors import DiagError
 from diag.report.markdown import as_markdown
 from diag.report.page import as_page
 from diag.results import Results
 
 
 def publish(results: Results, folder: Path) -> Results:
-    store.save_results(results, folder)
-    store.write_atomically(folder / store.REPORT_MARKDOWN, as_markdown(results))
-    store.write_atomically(folder / store.REPORT_PAGE, as_page(results))
+    """A full disk is no reason to withhold them."""
+    try:
+        store.save_results(results, folder)
+        store.write_atomically(folder / store.REPORT_MARKDOWN, as_markdown(results))
+        store.write_atomically(folder / store.REPORT_PAGE, as_page(results))
+    except DiagError as error:
+        results.folder = None
+        results.unsaved.append(str(error))
     return results

@@ -105,6 +105,7 @@ class Cell(Struct, kw_only=True):
     problem: str | None = None
     metrics: dict[str, float] = {}
     folder: str | None = None
+    host: str | None = None  # on a cluster
     simulated: bool = False
     counts: Counts | None = None
     fits: bool | None = None

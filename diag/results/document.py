@@ -24,6 +24,7 @@ class Results(Struct, kw_only=True):
     created: str = ""
     folder: str | None = None
     interrupted: bool = False
+    unsaved: list[str] = []  # what could not be written, and why
     runs: list[Run]
     comparisons: list[Comparison] = []
     count_changes: list[CountChange] = []

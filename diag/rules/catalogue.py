@@ -1,7 +1,7 @@
 """Finds every rule. `diag explain` and docs/findings.md are both made from them."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -46,6 +46,10 @@ def entry(code: str) -> Entry:
     if code not in CATALOGUE:
         raise DiagError(f"Unknown finding code '{code}'. {suggest(code, CATALOGUE)}")
     return CATALOGUE[code]
+
+
+def known_codes(codes: str | Iterable[str]) -> list[str]:
+    return [entry(code.strip()).code for code in (codes.split(",") if isinstance(codes, str) else codes)]
 
 
 def as_markdown() -> str:

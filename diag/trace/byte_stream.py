@@ -31,6 +31,13 @@ def is_packed(path: Path) -> bool:
         return file.read(_MAGIC_BYTES).startswith((GZIP_MAGIC, *_OPENERS))
 
 
+def check_unpacked_size(total: int, packed: int) -> None:
+    if total > MAX_UNPACKED_BYTES:
+        raise DiagError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+    if total > max(_RATIO_APPLIES_FROM, MAX_PACKING_RATIO * packed):
+        raise DiagError(f"it unpacks to over {MAX_PACKING_RATIO} times its size, the limit for a trace")
+
+
 class ByteStream:
     def __init__(self, path: Path, on_progress: OnProgress | None = None) -> None:
         self.path = path
@@ -42,10 +49,7 @@ class ByteStream:
         with self.path.open("rb") as file:
             for piece in self._pieces(file):
                 total += len(piece)
-                if total > MAX_UNPACKED_BYTES:
-                    raise DiagError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
-                if total > max(_RATIO_APPLIES_FROM, MAX_PACKING_RATIO * file.tell()):
-                    raise DiagError(f"it unpacks to over {MAX_PACKING_RATIO} times its size, the limit for a trace")
+                check_unpacked_size(total, file.tell())
                 if self.on_progress:
                     self.on_progress(file.tell() / size)
                 yield piece

@@ -1,10 +1,11 @@
 """Runs torch.profiler, and measures what it costs."""
 
 import gzip
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -36,6 +37,18 @@ def paused(profiler: torch.profiler.profile, device: torch.device) -> Iterator[N
     finally:
         if device.type == "cuda":
             profiler.toggle_collection_dynamic(True, [ProfilerActivity.CUDA])
+
+
+def start_quietly(profiler: torch.profiler.profile) -> None:
+    """torch warns of the first block that is freed and was allocated before memory was traced. Let that be ours."""
+    earlier = torch.empty(64, device="cpu")
+    profiler.start()
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        stderr = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        del earlier
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def save_trace(profiler: torch.profiler.profile, path: Path) -> None:

@@ -2,8 +2,10 @@
 
 import mmap
 import os
+import signal
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +15,7 @@ from diag.processes import stop_tree
 
 REPORT = "capture.nsys-rep"
 EXPORT = "capture.sqlite"
+_REPORT_S = 600
 _ENTRIES_SOUGHT = 5
 _NSYS_NEEDS = (
     *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
@@ -75,6 +78,12 @@ def run_under_nsys(
     process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
     try:
         return process.wait(timeout_s)
+    except KeyboardInterrupt:
+        # As a terminal would: nsys stops the program and then writes its report. A second Ctrl-C gives up on that.
+        with suppress(subprocess.TimeoutExpired, ProcessLookupError):
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(_REPORT_S)
+        raise
     finally:
         if process.poll() is None:
             stop_tree(process)

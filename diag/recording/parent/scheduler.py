@@ -48,6 +48,7 @@ class Scheduler:
         self.options = jobs[0].options
         self.progress = progress or (lambda label, done: None)
         self.deadline = math.inf
+        self.unsaved: str | None = None
         self.workers: list[WorkerHandle] = []
         self._helpers: list[WorkerHandle] = []
         manifest.evidence_folders = [f"{number}-{store.slug(job.name)}" for number, job in enumerate(jobs, 1)]
@@ -83,8 +84,15 @@ class Scheduler:
             for worker in self.workers:
                 if not (worker.finished or worker.failure):
                     _mark_interrupted(worker.evidence)
-                worker.save()
-            store.save(self.folder / store.MANIFEST, self.manifest)
+                self._save(worker.save)
+            self._save(lambda: store.save(self.folder / store.MANIFEST, self.manifest))
+
+    def _save(self, write: Callable[[], None]) -> None:
+        """What was measured is still in memory, and can be shown."""
+        try:
+            write()
+        except DiagError as error:
+            self.unsaved = str(error)
 
     def _stop_all(self) -> None:
         for worker in (*self.workers, *self._helpers):
@@ -128,7 +136,7 @@ class Scheduler:
                 raise _DoNotFit(_CANNOT_SHARE["out-of-memory"])
         self._take_turns(group)
         for worker in group:
-            worker.save()
+            self._save(worker.save)
         for stage in (Stage.BEGIN_TRACE, *[Stage.TRACE_TURN] * TRACE_TURNS, Stage.END_TRACE):
             for worker in group:
                 self._stages(worker, (stage,), group)
@@ -138,7 +146,7 @@ class Scheduler:
             worker.stop()
         for worker in group:
             self._add_predictions(worker)
-            worker.save()
+            self._save(worker.save)
 
     def _stages(
         self, worker: WorkerHandle, stages: Sequence[Stage], group: list[WorkerHandle], done: float | None = None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from diag import store
+from diag.errors import DiagError
 from diag.evidence import Evidence, Phase, Probe
 from diag.gpus import is_simulated
 from diag.recording import locations
@@ -85,6 +87,8 @@ class LiveRun:
             self._schedule.send(kind)
         except StopIteration:
             self.close()
+        except Exception as error:  # no fault of diag's may reach the script
+            self.close(_gave_up(error))
 
     def _stages(self) -> Schedule:
         self.recorder.phase = Phase.WARM_UP
@@ -165,7 +169,7 @@ class LiveRun:
         self._has_traced_cuda = devices[0].type == "cuda"
         self._ours_is_starting = True
         with _quiet_kineto():
-            profiler.start()
+            profiling.start_quietly(profiler)
         self._ours_is_starting = False
         try:
             with ExitStack() as stack:
@@ -206,7 +210,18 @@ class LiveRun:
         """Removes every hook and saves what there is."""
         if self.done:
             return
-        self.done, evidence = True, self.evidence
+        self.done = True
+        try:
+            try:
+                self._describe()
+            finally:
+                self.probes.close()
+        except Exception as error:
+            why = why or _gave_up(error)
+        self._conclude(why)
+
+    def _describe(self) -> None:
+        evidence = self.evidence
         self._schedule.close()
         accelerator.describe(evidence, accelerator.devices_in_use()[0])
         if self.slows_what_follows():
@@ -217,7 +232,9 @@ class LiveRun:
         if evidence.stacks:
             with suppress(RuntimeError):  # the script may be dying of a CUDA error
                 describe_work(self.probes, self.roots.modules(), accelerator.devices_in_use()[0])
-        self.probes.close()
+
+    def _conclude(self, why: str | None) -> None:
+        evidence = self.evidence
         if why is None and self.steps_seen < self.plan.total - 1:
             why = too_soon(self.steps_seen, self.plan)
         if why and (evidence.rounds_us or evidence.trace):
@@ -227,7 +244,20 @@ class LiveRun:
         self.save()
 
     def save(self) -> None:
-        store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
+        try:
+            store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
+        except DiagError as error:
+            if not self.done:
+                raise
+            _gave_up(error)
+
+
+def _gave_up(error: Exception) -> str:
+    """Said at once, since the report comes only when the script ends, if it can be written at all."""
+    why = f"diag stopped measuring, and the script goes on: {error if isinstance(error, DiagError) else repr(error)}"
+    with suppress(OSError, ValueError):
+        print(why, file=sys.stderr)
+    return why
 
 
 @contextmanager

@@ -9,11 +9,15 @@ import importlib.machinery
 import json
 import os
 import runpy
+import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import ModuleType, TracebackType
 from typing import Any
 
+from diag.processes import kill_descendants
 from diag.recording.failures import Fault, fault_of
 from diag.recording.plan import CUPTI_STAYS, StepPlan
 
@@ -71,6 +75,8 @@ class _Watcher:
                 options,
             )
             self.finder = StepFinder(run, self.settings["step"], self._when_done)
+        except Exception as error:  # the script's `import torch` must still succeed
+            print(f"diag cannot measure this script, which goes on without it: {error!r}", file=sys.stderr)
         finally:
             sys.path.insert(0, own_folder)
 
@@ -94,6 +100,9 @@ class _Watcher:
 def main() -> None:
     settings, (target, *arguments) = json.loads(sys.argv[1]), sys.argv[2:]
     watcher = _Watcher(settings)
+    if settings["lifeline"] is not None:
+        os.set_inheritable(settings["lifeline"], False)
+        threading.Thread(target=_end_with_diag, args=(settings["lifeline"],), daemon=True).start()
     sys.meta_path.insert(0, _AfterTorchImport(watcher.attach))
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
@@ -120,6 +129,14 @@ def main() -> None:
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
     finally:
         watcher.close()
+
+
+def _end_with_diag(lifeline: int) -> None:
+    """The pipe closes when diag is killed outright, and cannot pass that on itself."""
+    with suppress(OSError):  # the script may close every file that it does not know
+        os.read(lifeline, 1)
+        kill_descendants(os.getpid())
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

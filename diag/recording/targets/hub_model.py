@@ -86,17 +86,19 @@ def _inputs(model: Any, options: Options) -> dict[str, torch.Tensor]:
             raise DiagError(f"The sequence, with any new tokens, is longer than the model's {limit} positions.")
         inputs = {main: _tokens(text, batch, length), "attention_mask": _mask(model, batch, length, options)}
     elif main == "pixel_values":
-        inputs = {main: _images(config, batch)}
+        inputs = {main: _images(config, batch, options)}
     elif main == "input_values":
         inputs = {main: torch.randn(batch, length or DEFAULT_AUDIO_SAMPLES)}
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
         inputs = {main: torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)}
     else:
         raise DiagError(f"diag cannot make inputs for {type(model).__name__}, which takes {main}. {MODEL_FILE_HINT}")
+    if options.image_size and main != "pixel_values" and not hasattr(config, "vision_config"):
+        raise DiagError("--image-size is for models that take images.")
     if options.padded and "attention_mask" not in inputs:
         raise DiagError("--padded is for models that take text.")
     if main == "input_ids" and hasattr(config, "vision_config") and not model.can_generate():  # CLIP and its kin
-        inputs["pixel_values"] = _images(config, batch)
+        inputs["pixel_values"] = _images(config, batch, options)
     if config.is_encoder_decoder and model.can_generate() and options.task != "generate":
         decoder = getattr(config, "decoder", config)
         inputs["decoder_input_ids"] = _tokens(decoder, batch, length or _DECODER_LEN_FOR_SPEECH)
@@ -109,9 +111,23 @@ def _tokens(config: Any, batch: int, length: int) -> torch.Tensor:
     return torch.randint(min(5, config.vocab_size - 1), config.vocab_size, (batch, length))  # past the special ones
 
 
-def _images(config: Any, batch: int) -> torch.Tensor:
+def _processors_size(name: str) -> int | tuple[int, int] | None:
+    """A model's config often keeps the size of its first training, where its processor has the one in use."""
+    from transformers.image_processing_base import ImageProcessingMixin
+
+    try:
+        settings = ImageProcessingMixin.get_image_processor_dict(name)[0]
+    except (OSError, ValueError):
+        return None
+    size = (settings.get("do_center_crop", True) and settings.get("crop_size")) or settings.get("size")
+    if isinstance(size, dict):
+        return (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
+    return size if isinstance(size, int) else None
+
+
+def _images(config: Any, batch: int, options: Options) -> torch.Tensor:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-    size = getattr(vision, "image_size", 224)
+    size = options.image_size or _processors_size(config.name_or_path) or getattr(vision, "image_size", 224)
     return torch.randn(batch, getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
 
 

@@ -12,7 +12,7 @@ from diag.report.blocks import (
 from diag.report.sections.details import BRIEF_RUNS, briefly_detailed
 from diag.report.wording import place
 from diag.results import Finding, Prediction, Results, Run
-from diag.units import count, duration
+from diag.units import count, duration, plural
 
 MAX_IN_MARKDOWN = 8
 _NEGLIGIBLE_US = 0.05
@@ -41,6 +41,9 @@ def _of_run(results: Results, run: Run) -> Iterator[Block]:
         yield FindingCard(finding, place(finding), _facts(finding, run), media=media)
     if len(run.findings) > MAX_IN_MARKDOWN:
         yield Paragraph(f"And {len(run.findings) - MAX_IN_MARKDOWN} more, in report.html.", media=Medium.MARKDOWN)
+    if run.accepted:
+        codes = ", ".join(dict.fromkeys(finding.code for finding in run.accepted))
+        yield Paragraph(f"{plural(len(run.accepted), 'accepted finding')}: {codes}.", "aside")
     if not results.sweep:
         yield from _outlook(run)
 

@@ -74,6 +74,7 @@ def _row(cell: SweepCell, unit: str) -> dict[str, str]:
         "speed-up": f"{'~' if cell.verdict == 'same' else ''}{cell.speedup:.2f}x" if cell.speedup else NO_VALUE,
         "against first dtype": f"{cell.dtype_speedup:.2f}x" if cell.dtype_speedup else NO_VALUE,
         "host": f"{(parts.host_us + parts.launch_us) / parts.wall_us:.0%}" if parts and has_split else NO_VALUE,
+        "node": cell.host or "",
         "problem": "does not fit" if cell.fits is False else cell.status if cell.status != "ok" else cell.problem or "",
     }
 

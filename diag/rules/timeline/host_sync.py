@@ -35,7 +35,7 @@ def find(data: RunData) -> Verdicts:
         seen = list(_predicted(data, data.stacks))
         yield from seen
         lines = {(finding.file, finding.line) for finding in seen}
-        for finding in _predicted(data, data.eager) if data.eager else ():
+        for finding in _predicted(data, data.eager, in_libraries_layers=False) if data.eager else ():
             if (finding.file, finding.line) not in lines and finding.file:
                 yield replace(
                     finding,
@@ -88,7 +88,7 @@ def _counted(data: RunData) -> Verdicts:
         )
 
 
-def _predicted(data: RunData, stacks: Steps) -> Iterator[Finding]:
+def _predicted(data: RunData, stacks: Steps, in_libraries_layers: bool = True) -> Iterator[Finding]:
     """Operators in a CPU run that would read a value back from a GPU."""
     view = stacks.view
     events = view.named(view.events(*OPERATOR_ROLES, Role.FRAME), view.timeline.names_where(names.WOULD_SYNC))
@@ -100,6 +100,8 @@ def _predicted(data: RunData, stacks: Steps) -> Iterator[Finding]:
     asked = (top < 0) | reading[view.host.name[top]]
     on_host = phases["data loading"] | phases["optimizer"] | stacks.warm_up | view.time_in(Role.GUARD)
     events = events[asked & ~on_host.holds(view.host.start[events])]
+    if not in_libraries_layers:  # a library that knows the compiler skips such reads on purpose
+        events = events[view.host.role[view.enclosing(events, view.events(Role.LINE, Role.LAYER))] == Role.LINE]
     for line, times in Counter(lines_of(view, events)).items():
         at = data.location(line) if line else data.evidence.model_at
         where = "This line" if line else "Library code under this model"

@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import click
+
+
+@click.command("repro")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="A new folder.")
+@click.option("--operator", metavar="NAME", help="Time this operator alone, from its shapes, with none of your code.")
+def command(run: Path, out: Path, operator: str | None) -> None:
+    """Write a script that shows RUN's result without diag, and a short report to paste beside it."""
+    from diag.api.repro import write_repro
+
+    click.echo("\n".join(map(str, write_repro(run, out, operator))))

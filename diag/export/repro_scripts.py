@@ -1,0 +1,157 @@
+"""The text of the scripts that `diag repro` writes."""
+
+import re
+
+from diag.errors import DiagError
+from diag.results import OperatorShape, Run
+
+_TIMING = """
+
+def seconds_per_call(call, calls):
+    if DEVICE != "cpu":
+        torch.accelerator.synchronize()
+    began = time.perf_counter()
+    for _ in range(calls):
+        call()
+    if DEVICE != "cpu":
+        torch.accelerator.synchronize()
+    return (time.perf_counter() - began) / calls
+
+
+def compare(calls):
+    for call in calls.values():
+        seconds_per_call(call, 4 * CYCLE)
+    repeats = {name: CYCLE * int(1 + 0.05 / CYCLE / seconds_per_call(call, CYCLE)) for name, call in calls.items()}
+    rounds = [{name: seconds_per_call(call, repeats[name]) for name, call in calls.items()} for _ in range(15)]
+    for name in calls:
+        median = statistics.median(times[name] for times in rounds)
+        print(f"{name}: {median * 1e6:.1f} us per call (first reported: {REPORTED_US[name]:.1f} us)")
+
+"""
+_MODEL = """
+def ask(*names):
+    name = next(name for name in names if hasattr(target, name))
+    offered = getattr(target, name)
+    if not name.startswith("get_"):
+        return copy.deepcopy(offered)
+    taken = inspect.signature(offered).parameters
+    return offered(**{key: value for key, value in OPTIONS.items() if key in taken})
+
+
+def placed(value):
+    if isinstance(value, torch.nn.Module) or (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        return value.to(DEVICE, OPTIONS.get("dtype"))
+    return value.to(DEVICE) if isinstance(value, torch.Tensor) else value
+
+
+def step_for(backend):
+    torch.manual_seed(SEED)
+    has_model = hasattr(target, "get_model") or hasattr(target, "model")
+    model = placed(ask("get_model", "model") if has_model else target.Model(*ask("get_init_inputs")))
+    given = ask("get_inputs", "inputs")
+    batches = itertools.islice(given, CYCLE) if isinstance(given, Iterator) else [given]
+    inputs = itertools.cycle([tree_map(placed, batch) for batch in batches])
+    own_step = getattr(target, "step", None)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5) if TRAINS and not own_step else None
+    if isinstance(model, torch.nn.Module):
+        if not own_step:
+            model.train(TRAINS)
+        model.forward = backend(copy.copy(model))
+    else:
+        model = backend(model)
+
+    def step():
+        batch = next(inputs)
+        if own_step:
+            return own_step(model, batch)
+        with torch.set_grad_enabled(TRAINS):
+            positional = batch if isinstance(batch, (tuple, list)) else (batch,)
+            output = model(**batch) if isinstance(batch, Mapping) else model(*positional)
+        if optimizer:
+            optimizer.zero_grad()
+            loss = next(leaf for leaf in tree_leaves(output) if getattr(leaf, "requires_grad", False))
+            (loss.float().square().mean() if loss.ndim else loss).backward()
+            optimizer.step()
+
+    return step
+
+
+compare({name: step_for(backend) for name, backend in BACKENDS.items()})
+"""
+_MODEL_IMPORTS = """import copy
+import inspect
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import model as target
+"""
+_CALLS = {
+    "eager": 'getattr(model, "forward", model)',
+    "compile": "torch.compile(model)",
+    "reduce-overhead": 'torch.compile(model, mode="reduce-overhead")',
+    "max-autotune": 'torch.compile(model, mode="max-autotune")',
+    "thunder": '__import__("thunder").jit(model)',
+    "thunderfx": '__import__("thunder.dynamo").dynamo.thunderfx(model)',
+}
+_ONLY_TENSORS = re.compile(r"aten::(mm|bmm|addmm|baddbmm|add|sub|mul|div|gelu|relu|silu|tanh|sigmoid|copy_)")
+_ATTENTION = re.compile(r"aten::_scaled_dot_product_\w+_attention(_for_cpu)?")
+
+
+def _call_for(backend: str) -> str:
+    if backend.startswith("compile:") and "+" not in backend:
+        return f"torch.compile(model, backend={backend.removeprefix('compile:')!r})"
+    if backend not in _CALLS:
+        raise DiagError(f"diag cannot write {backend} as a script. It can write {', '.join(_CALLS)}, or --operator.")
+    return _CALLS[backend]
+
+
+def _constants(run: Run, reported_us: dict[str, float], cycle: int) -> str:
+    return f"\nDEVICE = {run.accelerator or 'cpu'!r}\nCYCLE = {cycle}\nREPORTED_US = {reported_us!r}\n"
+
+
+def _dtype(name: object) -> str:
+    if not re.fullmatch(r"b?float(16|32|64)", str(name)):
+        raise DiagError(f"diag cannot make inputs of the dtype {name!r}.")
+    return f"torch.{name}"
+
+
+def model_script(runs: list[Run]) -> str:
+    first = runs[0]
+    options = [f"{key!r}: {first.options[key]!r}" for key in ("batch_size", "seq_len") if first.options.get(key)]
+    options += [f"'dtype': {_dtype(first.options['dtype'])}"] if first.options.get("dtype") else []
+    listed = ", ".join([*options, "'device': DEVICE"])
+    backends = "".join(f"    {run.name!r}: lambda model: {_call_for(run.backend or run.name)},\n" for run in runs)
+    tf32 = 'torch.set_float32_matmul_precision("high")\n' if first.environment.get("tf32") == "on" else ""
+    threads = first.environment.get("threads", "")
+    return (
+        _MODEL_IMPORTS
+        + _constants(first, {run.name: round(run.time_us() or 0, 1) for run in runs}, first.cycle)
+        + f"SEED = {first.options.get('seed', 0)!r}\nTRAINS = {first.options.get('task') == 'train'}\n"
+        + f"OPTIONS = {{{listed}}}\nBACKENDS = {{\n{backends}}}\n{tf32}"
+        + (f"torch.set_num_threads({int(threads)})\n" if threads.isdecimal() else "")
+        + _TIMING
+        + _MODEL
+    )
+
+
+def operator_script(run: Run, row: OperatorShape) -> str:
+    shapes, short = [shape for shape in row.shapes if shape], row.name.removeprefix("aten::")
+    if _ATTENTION.fullmatch(row.name):
+        function, shapes = "torch.nn.functional.scaled_dot_product_attention", shapes[:3]
+    elif _ONLY_TENSORS.fullmatch(row.name):
+        function = f"torch.ops.aten.{short}"
+    else:
+        raise DiagError(f"{row.name} needs more than shapes. diag can write products, attention and simple arithmetic.")
+    scalar = ", 2.0" if len(shapes) == 1 and short in ("add", "sub", "mul", "div") else ""
+    return (
+        "import statistics\nimport time\n\nimport torch\n"
+        + _constants(run, {row.name: round(row.kernel_us / row.count, 1)}, 1)
+        + _TIMING
+        + f"\ninputs = [torch.randn(shape, dtype={_dtype(row.dtype)}, device=DEVICE) for shape in {shapes!r}]\n"
+        + f"compare({{{row.name!r}: lambda: {function}(*inputs{scalar})}})\n"
+    )

@@ -1,0 +1,25 @@
+"""Findings that the user knows of and accepts. They are still counted, and trip no gate."""
+
+import re
+from collections.abc import Collection
+
+from diag.results import Finding, Results, Run
+
+_COMMENT = re.compile(r"#\s*diag:\s*ignore\[([^\]]*)\]")
+
+
+def accept(results: Results, codes: Collection[str]) -> bool:
+    """Whether any was accepted."""
+    return sum(accept_in(run, codes) for run in results.runs) > 0
+
+
+def accept_in(run: Run, codes: Collection[str] = ()) -> int:
+    """Those with one of these codes, or with a comment on their line that names theirs."""
+    accepted = [finding for finding in run.findings if finding.code in (*codes, *_named_on_its_line(finding))]
+    run.accepted += accepted
+    run.findings = [finding for finding in run.findings if finding not in accepted]
+    return len(accepted)
+
+
+def _named_on_its_line(finding: Finding) -> list[str]:
+    return [code.strip() for listed in _COMMENT.findall(finding.source or "") for code in listed.split(",")]
