@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import causes, fixes, reading, replay, residual, scripts, simulator, timing
+from benchmarks import causes, fixes, reading, replay, residual, scripts, simulator, timing, work
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
@@ -18,6 +18,8 @@ GROUPS = {
     "verdicts": timing.verdicts,
     "residual": residual.figures,
     "causes": causes.figures,
+    "work": work.figures,
+    "scale": reading.at_scale,
     "scripts": scripts.figures,
     "simulator": simulator.figures,
     "replay": replay.figures,

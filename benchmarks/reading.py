@@ -1,12 +1,13 @@
 """How fast `diag analyze` is, beside HolisticTraceAnalysis, and how fast its page opens."""
 
+import os
 import shutil
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measuring import DIAG, ROOT, Cost, Figure, Skipped, Workshop, median_of, real_traces
+from benchmarks.measuring import DIAG, ROOT, TRACES, Cost, Figure, Skipped, Workshop, median_of, real_traces
 
 _TURNS = 3
 
@@ -54,6 +55,23 @@ def figures(shop: Workshop) -> Iterator[Figure]:
         "under 10 MB and 2 s",
         megabytes < 10 and seconds < 2,
     )
+
+
+def at_scale(shop: Workshop) -> Iterator[Figure]:
+    detailed = TRACES.with_name("more-traces") / "mlptrain_5080_memory.json.gz"
+    if not detailed.exists():
+        raise Skipped(f"{detailed} is missing; set DIAG_TRACES")
+    for times in (20, 200):
+        file = shop.folder / f"detailed{times}.json"
+        events = int(shop.cost(sys.executable, ROOT / "benchmarks" / "large_traces.py", detailed, file, times).output)
+        yield Figure(f"Shapes and memory events: {events:,} events", _both(shop.cost(*DIAG, "analyze", file)))
+    (shop.folder / "ranks").mkdir()
+    for rank in range(256):
+        shutil.copy(*real_traces("toyblock_h100_eager"), shop.folder / "ranks" / f"rank{rank}.json.gz")
+    before = sum(os.times()[2:4])
+    shop.cost(*DIAG, "analyze", shop.folder / "ranks")
+    seconds = sum(os.times()[2:4]) - before
+    yield Figure("256 small ranks", f"{seconds:.1f} s of CPU", "under 10 s", seconds < 10)
 
 
 def _both(cost: Cost) -> str:

@@ -18,7 +18,7 @@ from diag.trace.byte_stream import is_packed
 from diag.trace.read import trace_format
 from diag.trace.recognise import looks_like_trace
 
-_PARALLEL_FROM_BYTES = 32 * 1024**2  # below this, starting processes takes longer than reading
+_PARALLEL_FROM_BYTES = 128 * 1024**2  # below this, starting processes takes longer than reading
 _PACKING_RATIO = 20
 _MEMORY_PER_BYTE = {"json": 1, "other": 3}  # generous: a SQLite row is far smaller than a JSON event
 _MEMORY_PER_PROCESS = 100 * 1024**2

@@ -56,7 +56,7 @@ def step_for(backend):
     if isinstance(model, torch.nn.Module):
         if not own_step:
             model.train(TRAINS)
-        model.forward = backend(copy.copy(model))
+        model.forward = functools.partial(backend(copy.copy(model)))  # a bare module would become a child
     else:
         model = backend(model)
 
@@ -79,6 +79,7 @@ def step_for(backend):
 compare({name: step_for(backend) for name, backend in BACKENDS.items()})
 """
 _MODEL_IMPORTS = """import copy
+import functools
 import inspect
 import itertools
 import statistics
