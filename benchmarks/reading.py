@@ -67,7 +67,7 @@ def at_scale(shop: Workshop) -> Iterator[Figure]:
         yield Figure(f"Shapes and memory events: {events:,} events", _both(shop.cost(*DIAG, "analyze", file)))
     (shop.folder / "ranks").mkdir()
     for rank in range(256):
-        shutil.copy(*real_traces("toyblock_h100_eager"), shop.folder / "ranks" / f"rank{rank}.json.gz")
+        shutil.copy(real_traces("toyblock_h100_eager")[0], shop.folder / "ranks" / f"rank{rank}.json.gz")
     before = sum(os.times()[2:4])
     shop.cost(*DIAG, "analyze", shop.folder / "ranks")
     seconds = sum(os.times()[2:4]) - before

@@ -103,7 +103,7 @@ function showTimelines() {
     const found = new Map();
     steps.forEach((timeline, step) => timeline.lanes.forEach((lane, row) => lane.spans.forEach((each) => {
       const name = nameOf(timeline.labels[each[2]]), kind = timeline.classes[each[3]];
-      for (const key of [name, timeline.labels[each[2]].split("\n").at(-1), `class ${kind}`, `lane ${lane.name}`]) {
+      for (const key of [name, `from ${timeline.labels[each[2]].split("\n").at(-1)}`, `class ${kind}`, `lane ${lane.name}`]) {
         const known = found.get(key);
         if (!known || (known.step === step && known.span[1] < each[1])) found.set(key, { step, row, span: each });
       }
@@ -142,8 +142,11 @@ function showTimelines() {
   for (const node of document.querySelectorAll("h2, article, td.name")) {
     if (node.matches("h2")) owner = runs.findIndex((run) => run.name === node.dataset.run);
     else if (owner < 0) continue;
-    else if (node.matches("article")) addLink(node, owner, places[owner].get(node.dataset.line) ?? places[owner].get(EVIDENCE[node.dataset.code]));
-    else addLink(node, owner, node.dataset.step ? gapIn(owner, node.dataset.step, +node.dataset.us) : places[owner].get(node.textContent));
+    else if (node.dataset.step) addLink(node, owner, gapIn(owner, node.dataset.step, +node.dataset.us));
+    else {
+      const subject = node.dataset.line ?? node.textContent, keys = [subject, EVIDENCE[node.dataset.code], `from ${subject}`];
+      addLink(node, owner, keys.map((key) => places[owner].get(key)).find(Boolean));
+    }
   }
 
   function isLight(hex) {
