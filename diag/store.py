@@ -112,7 +112,8 @@ def load(path: Path, kind: type[T]) -> T:
 def document(results: Results) -> bytes:
     """The JSON document of --json and results.json."""
     content = msgspec.to_builtins(
-        msgspec.structs.replace(results, runs=[msgspec.structs.replace(run, picture=None) for run in results.runs])
+        msgspec.structs.replace(results, runs=[msgspec.structs.replace(run, picture=None) for run in results.runs]),
+        enc_hook=float,  # NumPy's numbers
     )
     for run in content["runs"]:
         del run["picture"]

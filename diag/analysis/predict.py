@@ -99,7 +99,7 @@ def _with_less_device_work(remedy: Remedy, step: Step, now_us: float, is_asynchr
     assert remedy.saves_us
     thread = step.host_thread
     host_us = sum(thread.classes().values()) - thread.waiting_us if is_asynchronous and not remedy.frees_host else 0
-    high_us, low_us = (min(max(now_us - saved_us, host_us), now_us) for saved_us in remedy.saves_us)
+    high_us, low_us = (float(min(max(now_us - saved_us, host_us), now_us)) for saved_us in remedy.saves_us)
     return _prediction(remedy, now_us, (low_us + high_us) / 2, low_us, high_us)
 
 

@@ -1,5 +1,5 @@
 from diag.rules.host.thread_oversubscription import is_oversubscribed
-from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.rules.rule import Blind, Magnitude, Note, Rule, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -20,8 +20,12 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(share)
     if share > WAITING_SHARE and log.runnable_us > LEAST_US and (data.evidence.on_gpu or not is_oversubscribed(log)):
         workers = sum(loader.workers for loader in log.loaders)
+        message = f"The process waited for a core for {share:.0%} of the timed steps, so host times here are too long."
+        if data.simulated:  # this machine only stands in for the one that matters
+            yield Note(message)
+            return
         yield RULE.finding(
-            f"The process waited for a core for {share:.0%} of the timed steps, so host times here are too long.",
+            message,
             cost_us=share * data.typical.wall_us if data.typical and not data.evidence.on_gpu else None,
-            fix=f"Use fewer than {workers} loader workers, or more cores." if workers >= log.cores else None,
+            fix=f"Use fewer than {workers} loader workers, or more cores." if workers >= max(log.cores, 1) else None,
         )
