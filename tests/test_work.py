@@ -101,7 +101,8 @@ ADD = ("aten::add", {}, "vectorized_elementwise_kernel<4, add>", 100)
     ],
 )
 def test_each_finding_has_a_cost_and_a_fix_and_is_silent_on_its_twin(code, faulty, sound):
-    run = steps_of(*faulty).run()
+    steps_of(*faulty).run(out="saved")
+    (run,) = diag.load("saved").runs
     assert 0 < only(run, code).cost_us <= run.step.wall_us
     assert code not in codes(steps_of(*sound).run())
 

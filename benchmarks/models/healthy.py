@@ -20,7 +20,8 @@ def get_model() -> Any:
     if NAME == "GPT-2":
         return hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=192, n_layer=3, n_head=3, vocab_size=2048, **plain))
     if NAME == "T5":
-        return hf.T5ForConditionalGeneration(hf.T5Config(2048, 192, 64, 768, 2, decoder_start_token_id=0, **plain))
+        sizes: dict[str, Any] = {"vocab_size": 2048, "d_model": 192, "d_ff": 768, "num_layers": 2, "num_heads": 3}
+        return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **sizes, **plain))
     return hf.ResNetForImageClassification(hf.ResNetConfig(hidden_sizes=[64, 128, 256], depths=[2, 2, 2]))
 
 

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.simulator, pytest.mark.probes]
 
 # The pause lets autograd's thread go idle. If Python ends while it wants the GIL, the process aborts.
 def answer_of(code, gpus="a100", **environment):
-    program = f"import json, time, torch\ntorch.set_default_device('cuda')\n{textwrap.dedent(code)}\nprint(json.dumps(answer))\ntime.sleep(0.5)"
+    opening = "import json, time, torch\ntorch.set_default_device('cuda')"
+    program = f"{opening}\n{textwrap.dedent(code)}\nprint(json.dumps(answer))\ntime.sleep(0.5)"
     environment = os.environ | simulator_environment(gpus) | environment
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
