@@ -1,7 +1,8 @@
 """Tells a trace from the other files that lie beside it, and names those that diag knows and cannot read."""
 
+import json
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from diag.errors import DiagError
@@ -11,6 +12,7 @@ from diag.trace.nsys import SQLITE_MAGIC
 NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE)
 _TRACE_WORDS = re.compile(rb'traceEvents|schemaVersion|deviceProperties|distributedInfo|"ph" ?:')
+_WHOLE_BELOW = 16 * 1024  # a shorter head is the whole file
 _UNREADABLE = (
     (rb"^version https://git-lfs", "a Git LFS pointer, and not the file itself. Run `git lfs pull`"),
     (rb"^\x80[\x02-\x05].{0,200}(segments|device_traces)", "a memory snapshot. Open it at pytorch.org/memory_viz"),
@@ -41,8 +43,14 @@ def looks_like_trace(path: Path) -> bool:
         return True
     if head.startswith(SQLITE_MAGIC):
         return b"StringIds" in head or b"CUPTI_" in head or b"META_DATA" in head or path.suffix == ".sqlite"
-    is_named_so = re.search(r"trace|(^|[^a-z_])rank", path.name, re.IGNORECASE) and not head.rstrip().endswith(
-        (b"}", b"]")
-    )
     is_marked = head.startswith(NSYS_REPORT_MAGIC) or _TRACE_WORDS.search(head.replace(b"\0", b""))
-    return bool(is_marked or is_named_so or why_unreadable(head))
+    return bool(is_marked or why_unreadable(head) or _is_broken_json(head))
+
+
+def _is_broken_json(head: bytes) -> bool:
+    """A log with a JSON value on each line is not broken, and of a long file the head cannot tell."""
+    for text in (head, head.partition(b"\n")[0]):
+        with suppress(ValueError, RecursionError):
+            json.loads(text)
+            return False
+    return len(head) < _WHOLE_BELOW and head[:1] in (b"", b"{", b"[", b"\0")
