@@ -68,7 +68,9 @@ def test_a_signal_reaches_the_script_as_it_came(number):
 @pytest.mark.slow
 def test_ctrl_c_lets_nsys_write_its_report(nsys):
     program = "import nvtx, time; nvtx.push_range('a'); nvtx.pop_range(); open('began', 'w'); time.sleep(200)"
-    with subprocess.Popen([*DIAG, "nsys", "--out", "run", "--", sys.executable, "-c", program]) as process:
+    command = [*DIAG, "nsys", "--out", "run", "--", sys.executable, "-c", program]
+    # A test run that was started in the background ignores Ctrl-C, and its children inherit that.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         wait_until(Path("began").exists)
         process.send_signal(signal.SIGINT)
     assert (process.returncode, Path("run/capture.nsys-rep").exists()) == (130, True)

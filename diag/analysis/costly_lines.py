@@ -100,7 +100,7 @@ def _as_costly(steps: Steps, events: Ints, free: Intervals, chores: Intervals) -
     is_loop = (
         in_a_row >= MIN_LOOP_RUNS
         and steps.per_step(len(operators)) >= MIN_LOOP_OPERATORS
-        and (view.is_asynchronous or lengths.mean() < SMALL_OPERATOR_NS)
+        and (view.is_asynchronous or np.median(lengths) < SMALL_OPERATOR_NS)
     )
     if not is_loop:  # then only long stretches of Python count, and not the glue between operators
         launching = steps.attribution.host_thread["launch_calls"]

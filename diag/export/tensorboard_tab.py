@@ -47,7 +47,7 @@ class DiagTab(base_plugin.TBPlugin):
         script, analyses = resources.files("diag.export").joinpath("tab.js"), self._analyses
         return {
             "/index.js": _serving("text/javascript", lambda query: script.read_bytes()),
-            "/runs": _serving_json(lambda query: list(self._entries())),
+            "/runs": _serving_json(lambda query: [name for name, e in self._entries().items() if e.path.is_dir()]),
             "/labels": _serving_json(lambda query: [[name, entry.label] for name, entry in self._entries().items()]),
             "/traces": _serving_json(lambda query: analyses.traced_runs(self._entry(query))),
             "/report": _serving(
