@@ -1,5 +1,6 @@
 """Follows the user's code line by line. torch.profiler's stacks give only each function's first line."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,10 +72,15 @@ def line_ranges(sources: dict[str, str], called: set[CodeType]) -> Iterator[None
             open_ranges[frame] = light_range(labels[line])
             open_ranges[frame].__enter__()
 
+    # One automatic collection, which our own ranges can set off, would outweigh every line of these few steps.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with following(on_event, called, layers):
             yield
     finally:
+        if was_collecting:
+            gc.enable()
         for unfinished in reversed([*open_ranges.values(), *layers.open.values()]):
             unfinished.__exit__(None, None, None)
         sources.update({f"{file}:{line}": locations.source_text(file, line) or "" for file, line in labels})
