@@ -105,6 +105,7 @@ class _Canvas:
         self.labels: dict[str, int] = {}
         self.classes: dict[str, int] = {}
         self.thinned = 0
+        self._known_texts: dict[object, str] = {}
 
     def visible(self, starts: Ints, ends: Ints) -> Ints:
         return np.flatnonzero((ends > self.start) & (starts < self.end))
@@ -139,11 +140,17 @@ class _Canvas:
             return []
         timeline, texts = self.view.timeline, []
         lines = lines_of(self.view, np.maximum(events, 0)) if len(self.view.host.start) else [None] * len(events)
-        for name, event, line in zip(name_ids.tolist(), events.tolist(), lines, strict=True):
-            shapes = [list(shape) for shape in timeline.inputs(event).shapes if shape] if event >= 0 else []
-            place = "{}:{}".format(*line) if line and event >= 0 else ""
-            parts = (_plain(timeline.names[name]), " ".join(map(str, shapes)), place)
-            texts.append("\n".join(dict.fromkeys(filter(None, parts))))
+        recorded = (
+            np.where(events >= 0, self.view.host.inputs[events], -1).tolist() if len(self.view.host.start) else events
+        )
+        for name, event, line, inputs in zip(name_ids.tolist(), events.tolist(), lines, recorded, strict=True):
+            key = (name, inputs, line if event >= 0 else None)
+            if key not in self._known_texts:
+                shapes = [list(shape) for shape in timeline.inputs(event).shapes if shape] if event >= 0 else []
+                place = "{}:{}".format(*line) if line and event >= 0 else ""
+                parts = (_plain(timeline.names[name]), " ".join(map(str, shapes)), place)
+                self._known_texts[key] = "\n".join(dict.fromkeys(filter(None, parts)))
+            texts.append(self._known_texts[key])
         return texts
 
     def step_timeline(self, title: str) -> StepTimeline:

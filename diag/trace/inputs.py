@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -35,10 +34,10 @@ class Inputs:
     group_size: int | None = None
 
     @classmethod
-    def parse(cls, recorded: tuple[Any, ...]) -> "Inputs":
+    def parse(cls, recorded: bytes) -> "Inputs":
         """Anything malformed counts as not recorded."""
         dims, types, values, file, dtype, sent, received, group = (
-            msgspec.json.decode(raw) if raw else None for raw in recorded
+            msgspec.json.decode(raw) if raw else None for raw in recorded.split(b"\0")
         )
         dims, types, values = (each if isinstance(each, list) else [] for each in (dims, types, values))
         lists = (each for each in dims if isinstance(each, list) and each and isinstance(each[0], list))

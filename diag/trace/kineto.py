@@ -222,7 +222,7 @@ class _Reader:
     def _inputs(self, events: list[_Event]) -> Ints:
         ids = self.builder.inputs.ids
         numbers = (
-            ids[tuple(map(bytes, _RECORDED_INPUTS(args)))]
+            ids[b"\0".join(_RECORDED_INPUTS(args))]
             if isinstance(args := event.args, _DetailedArgs) and (args.dims or args.group_size)
             else -1
             for event in events

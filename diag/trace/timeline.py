@@ -94,7 +94,7 @@ class Timeline:
     devices: list[Device]
     autograd_links: tuple[Ints, Ints]  # forward operators, and the backward operator of each
     allocations: Allocations
-    recorded_inputs: list[tuple[bytes, ...]]  # each distinct set, still as JSON
+    recorded_inputs: list[bytes]  # each distinct set, still as JSON, with a zero byte between its fields
     accelerator: str | None = None  # what the trace shows to be in use, with or without its work
     unread: dict[str, int] = field(default_factory=dict)  # events of unknown categories
     origin_ns: int = 0
