@@ -9,7 +9,7 @@ from diag.experiments.choice_of_fixes import fixes_for, lines_to_paste
 from diag.experiments.trials import _judge
 from diag.recording.fixes import FIXES
 from diag.results import Comparison, Finding, Outputs, Run, Trial
-from tests.support.running import TINY, write
+from tests.support.running import TINY, cli, write
 
 # The compiled graph leaves out the sleep, so the gain is far beyond any noise.
 BYPASSED = """
@@ -92,10 +92,15 @@ def test_fixes_follow_from_findings(code, on_gpu, fixes):
     )
 
 
-def test_fixes_that_trade_precision_or_safety_say_so():
+def test_fixes_that_trade_precision_say_so():
     assert "mantissa" in FIXES["tf32"].caveat
-    assert "unsafe" in FIXES["skip-guards"].caveat
     assert lines_to_paste("compile", ["tf32", "cuda-graphs"]).splitlines()[-2:] == [
         'torch.set_float32_matmul_precision("high")',
         "model.forward = torch.compile(model.forward, mode='reduce-overhead')",
     ]
+
+
+def test_nothing_advises_skipping_dynamos_guards():
+    run = Run(name="run", findings=[Finding(code="guard-overhead", cause="dynamo-guards")])
+    assert fixes_for(run, "compile") == []
+    assert "skip_guard" not in cli("explain", "guard-overhead").stdout

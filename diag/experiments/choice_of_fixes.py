@@ -51,7 +51,6 @@ USES = {
     "channels-last": Use(
         ("layout-copies",), "channels-last", lambda run, finding: _is_module(run) and finding.cause == "convolution"
     ),
-    "skip-guards": Use(("guard-overhead",), "guards", lambda run, finding: finding.cause != "thunder-prologue"),
 }
 
 
@@ -85,6 +84,4 @@ def lines_to_paste(backend: str, fixes: Sequence[str], is_module: bool = True) -
         lines.append(f"# Apply the rest of {backend} as before.")
     if any(FIXES[name].marks_steps for name in fixes):
         lines += ["# Before each step:", "torch.compiler.cudagraph_mark_step_begin()"]
-    if late := [FIXES[name].after_warm_up for name in fixes if FIXES[name].after_warm_up]:
-        lines += ["# Once every input shape has been run:", *late]
     return "\n".join(lines)

@@ -14,7 +14,6 @@ class Fix:
     setup: str = ""
     compile_with: dict[str, Any] | None = None
     marks_steps: bool = False
-    after_warm_up: str = ""
     caveat: str | None = None
     tolerance: float = 0.0  # for one that gives up precision
 
@@ -60,10 +59,6 @@ FIXES = {
     "channels-last": Fix(
         setup="model = model.to(memory_format=torch.channels_last)",
         caveat="four-dimensional outputs are no longer contiguous, so .view() on them can fail",
-    ),
-    "skip-guards": Fix(
-        after_warm_up="torch.compiler.set_stance(skip_guard_eval_unsafe=True)",
-        caveat="unsafe: if a shape or attribute changes later, the result is silently wrong",
     ),
 }
 

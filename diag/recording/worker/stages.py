@@ -164,8 +164,6 @@ class BackendRun:
         )
 
     def warm_up(self) -> None:
-        for name in self.job.fixes:
-            exec(fixes.FIXES[name].after_warm_up, {"torch": torch})
         memory.release_free_memory()
         with self._phase(Phase.WARM_UP):
             self.step_s, self.evidence.steady = timing.warm_up(self.loop)

@@ -14,8 +14,7 @@ RULE = Rule(
     meaning="Before each call, the compiler checks that its assumptions still hold: Dynamo's guards, the AOT prologue, "
     "Thunder's prologue. On a short step this is a large share.",
     evidence="Time in those checks that delays the step, where it is over 5% of it.",
-    fix="Compile fewer, larger regions or use a larger batch. After warm-up, "
-    "torch.compiler.set_stance(skip_guard_eval_unsafe=True) skips most of Dynamo's checks, at your own risk.",
+    fix="Compile fewer, larger regions, or use a larger batch, so that each round of checks serves more work.",
 )
 GUARD_SHARE = 0.05
 _THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weights as plain inputs."
@@ -27,7 +26,7 @@ def find(data: RunData) -> Verdicts:
     cost_us = min(data.exposed_us(guards) * _usual_share(steps), step.wall_us)
     yield Magnitude(steps.host_us(guards))
     if steps.host_us(guards) > 0.01 * steps.wall_us:
-        yield Remedy("guards", "Skip guards and prologues", "All of the checks go.", guards)
+        yield Remedy("guards", "Fewer compiled calls", "At best, all of the checks go.", guards)
     if cost_us > GUARD_SHARE * step.wall_us:
         what = evidence.guards or "Guards and prologues run before each compiled call"
         yield RULE.finding(
