@@ -14,7 +14,7 @@ from diag.gpus import GPUS
 from diag.nsys_tool import Nsys
 from diag.processes import describe_exit
 from diag.recording.backend_names import BACKENDS, entry_points
-from diag.recording.simulator.environment import simulator_environment
+from diag.recording.simulator.environment import prepare_simulator, simulator_environment
 
 
 class Check(Struct):
@@ -80,6 +80,7 @@ def _kernel_problem(device: Any) -> str | None:
 
 def _simulator() -> Check:
     try:
+        prepare_simulator()
         environment = os.environ | simulator_environment("a100")
     except DiagError as error:
         return Check("machine", "simulated GPU", False, str(error))

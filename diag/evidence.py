@@ -59,6 +59,13 @@ class Probe(str, Enum):
     THUNDER_SPLITS = "thunderfx's splits"
     BACKEND_EFFECT = "whether the backend changed the model"
     OTHER_PROFILERS = "profilers that the script starts"
+    MODEL_CALLS = "the calls of the model"
+    LOADERS = "data loaders"
+    SETTINGS = "the lines that change torch's settings"
+    AUTOCAST = "autocast for a GPU that is absent"
+    GRAPH_CAPTURES = "the capture of CUDA graphs"
+    STACK_SAMPLES = "where long steps spend their time"
+    BUDGET = "how much the profiler has recorded"
 
 
 class Phase(str, Enum):
@@ -208,13 +215,14 @@ class Evidence(Struct, kw_only=True):
     sync: str = "round"
     trace: str | None = None
     generates: bool = False  # a step is a whole call of generate()
-    whole_steps: int | None = None  # set where the script ended in the middle of a traced step
+    whole_steps: int | None = None  # the trace may end in the middle of one more
     stacks: str | None = None
     eager_stacks: str | None = None  # the same steps with the compiler off
     turns: list[Turn] = []
     event_cost_ns: float = 0.0
     launch_cost_ns: float = 0.0
     signals: list[Signal] = []
+    probes: list[Probe] = []  # those that ran
     blind_probes: dict[Probe, str] = {}  # each with the reason
     graph_calls: list[GraphCalls] = []
     asked_for_graphs: bool = False  # by the backend, or by the user's own code
@@ -243,6 +251,11 @@ class Evidence(Struct, kw_only=True):
     def is_live(self) -> bool:
         """Whether diag's probes watched the run. Otherwise there is only somebody's trace."""
         return self.device is not None
+
+    @property
+    def is_script(self) -> bool:
+        """Whether the user's own loop ran the steps, so that no two need be alike."""
+        return self.is_live and self.backend is None
 
 
 class Manifest(Struct, kw_only=True):

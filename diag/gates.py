@@ -81,9 +81,19 @@ def _judge_count(change: CountChange, limit: float) -> Iterator[Judgement]:
 
 
 def exit_status(results: Results, judgements: list[Judgement]) -> int:
+    return INTERRUPTED if results.interrupted else _status_of_results(results, judgements)
+
+
+def exit_status_after_script(results: Results, judgements: list[Judgement]) -> int:
+    """The script's own, as a shell gives it, since a scheduler may act on it. Only 1 is kept for the gates."""
+    own, status = _status_of_results(results, judgements), results.script_status
+    if own == GATE_TRIPPED or not status:
+        return own
+    return 128 - status if status < 0 else BACKEND_FAILED if status == GATE_TRIPPED else status
+
+
+def _status_of_results(results: Results, judgements: list[Judgement]) -> int:
     outcomes = {outcome for outcome, _ in judgements}
-    if results.interrupted:
-        return INTERRUPTED
     if Outcome.TRIPPED in outcomes:
         return GATE_TRIPPED
     if results.unsaved:

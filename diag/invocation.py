@@ -2,11 +2,20 @@
 
 from contextvars import ContextVar
 
+from diag.privacy import without_url_secrets, without_values
+
 _COMMAND_LINE: ContextVar[tuple[str, ...]] = ContextVar("command_line", default=())
 
 
 def set_command_line(words: list[str]) -> None:
-    _COMMAND_LINE.set(tuple(word.encode(errors="replace").decode() for word in words))
+    _COMMAND_LINE.set(tuple(without_url_secrets(word.encode(errors="replace").decode()) for word in words))
+
+
+def hide_last_arguments(count: int) -> None:
+    """Those that go to the user's program. Their values may be tokens."""
+    words = command_line()
+    kept = len(words) - count
+    _COMMAND_LINE.set((*words[:kept], *without_values(words[kept:])))
 
 
 def command_line() -> list[str]:

@@ -33,13 +33,14 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}" + (", as happens when the machine runs out of memory" if name == "SIGKILL" else "")
 
 
-def kill_descendants(pid: int) -> None:
+def kill_descendants(pid: int, and_itself: bool = False) -> None:
     import psutil
 
     with suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
+        parent = psutil.Process(pid)
+        for process in [parent] * and_itself + parent.children(recursive=True):
             with suppress(psutil.Error):
-                child.kill()
+                process.kill()
 
 
 def stop_tree(process: "subprocess.Popen[bytes]") -> None:

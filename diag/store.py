@@ -15,6 +15,7 @@ import msgspec
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
 from diag.invocation import command_line
+from diag.privacy import without_url_secrets
 from diag.results import SCHEMA_VERSION, Results, StepTimeline
 from diag.upgrades import upgrade_evidence, upgrade_results
 
@@ -44,7 +45,7 @@ def now() -> str:
 
 
 def new_manifest(command: str, target: str) -> Manifest:
-    return Manifest(command=command, command_line=command_line(), target=target, created=now())
+    return Manifest(command=command, command_line=command_line(), target=without_url_secrets(target), created=now())
 
 
 def check_free(out: PathLike | None) -> None:

@@ -10,7 +10,7 @@ import diag
 from diag.api.nsys import _export
 from diag.gpus import parse_gpus
 from diag.recording.failures import Fault, fault_of
-from diag.recording.probes.thunder_repairs import mend_nvfuser
+from diag.recording.hooks.thunder_repairs import mend_nvfuser
 from diag.recording.simulator import toolchain
 from tests.support.running import TINY, cli, write
 

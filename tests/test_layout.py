@@ -23,9 +23,9 @@ def is_private(name):
     return parts[0] == "torch" and any(part.startswith("_") and not part.endswith("__") for part in parts)
 
 
-def test_only_probes_touch_private_parts_of_torch():
+def test_only_hooks_and_observers_touch_private_parts_of_torch():
     touching = {file.parent.name for file in SOURCES if any(map(is_private, private_torch_names(file)))}
-    assert touching == {"probes"}
+    assert touching == {"hooks", "observers"}
 
 
 def test_a_new_finding_takes_one_file():

@@ -51,5 +51,5 @@ def test_the_terminal_leads_with_the_straggler():
 
 
 def test_readers_stay_within_the_memory_budget(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    monkeypatch.setattr("diag.machine.allowed_cores", lambda: set(range(8)))
     assert [traces.parallel_readers([10**9] * 16, gb * 10**9) for gb in (0, 4, 100)] == [1, 3, 8]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from diag.recording.worker import timing
+from diag.recording.worker import quiet
 
 
 class SpinningClock:
@@ -21,9 +21,11 @@ class SpinningClock:
         self.now += seconds
 
 
-@pytest.mark.parametrize(("spins_s", "quiet", "waited_s"), [(0, True, 0.005), (0.012, True, 0.02), (9, False, 0.25)])
-def test_a_turn_ends_when_the_spinning_does(monkeypatch, spins_s, quiet, waited_s):
+@pytest.mark.parametrize(
+    ("spins_s", "goes_quiet", "waited_s"), [(0, True, 0.005), (0.012, True, 0.02), (9, False, 0.25)]
+)
+def test_a_turn_ends_when_the_spinning_does(monkeypatch, spins_s, goes_quiet, waited_s):
     clock = SpinningClock(spins_s)
-    monkeypatch.setattr(timing, "time", clock)
-    assert timing.wait_until_quiet() == quiet
+    monkeypatch.setattr(quiet, "time", clock)
+    assert quiet.wait_until_quiet() == goes_quiet
     assert clock.now == pytest.approx(waited_s, abs=0.001)

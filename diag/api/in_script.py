@@ -1,6 +1,5 @@
 """Diagnosing somebody's own loop: from inside with capture(), or from outside with run_script()."""
 
-import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,17 +11,20 @@ from diag.diagnose.folder import diagnose_evidence, diagnose_folder, diagnose_un
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
 from diag.gpus import parse_gpus
+from diag.privacy import keep_private
 from diag.processes import describe_exit
+from diag.recording.isolation.private_files import PrivateFiles
+from diag.recording.launchers import rank_and_world
 from diag.recording.options import check_syntax
-from diag.recording.parent.script_process import run_to_its_end
-from diag.recording.plan import StepPlan, claim_evidence_folder, rank_and_world
-from diag.recording.simulator.environment import prepare_simulator
+from diag.recording.parent.script_process import python_command, run_to_its_end, script_environment
+from diag.recording.plan import ScriptSettings, StepPlan, claim_evidence_folder
+from diag.recording.simulator.environment import compiler_caches, prepare_simulator
 from diag.report.publish import publish
 from diag.results import Results
 from diag.store import PathLike
 
 if TYPE_CHECKING:
-    from diag.recording.script.live_run import LiveRun
+    from diag.recording.script.script_run import ScriptRun
 
 
 class Capture:
@@ -30,12 +32,12 @@ class Capture:
 
     def __init__(self, out: PathLike | None, plan: StepPlan) -> None:
         self._out, self._plan = out, plan
-        self._run: LiveRun | None = None
+        self._run: ScriptRun | None = None
         self._results: Results | None = None
 
     def __enter__(self) -> "Capture":
-        from diag.recording.probes.torch_internals import is_profiling
-        from diag.recording.script.live_run import LiveRun
+        from diag.recording.hooks.kineto import is_profiling
+        from diag.recording.script.script_run import ScriptRun
 
         if is_profiling():
             raise DiagError(
@@ -44,9 +46,8 @@ class Capture:
         script = Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "capture").name
         folder, self._evidence_folder = claim_evidence_folder(Path(self._out) if self._out else None, script)
         self._folder = folder.resolve()
-        self._run = LiveRun(self._evidence_folder, self._plan, script)
-        self._run.roots.discover()
-        self._run.begin()
+        keep_private(sys.argv[1:])
+        self._run = ScriptRun(self._evidence_folder, self._plan, script)
         return self
 
     def step(self) -> None:
@@ -60,10 +61,17 @@ class Capture:
         return self._results is not None or bool(self._run and self._run.done)
 
     def __exit__(self, *error: object) -> None:
-        assert self._run
-        self._run.close()
-        self._run = None
-        self._results = _conclude(self._folder, self._evidence_folder)
+        run, self._run = self._run, None
+        assert run
+        if run.recorder.is_forked:
+            return
+        run.close()
+        try:
+            self._results = _conclude(self._folder, self._evidence_folder)
+        except DiagError as unreadable:  # the loop's own work goes on, even if the run folder has gone
+            self._results = diagnose_unsaved(
+                store.new_manifest("run", run.evidence.name), [run.evidence], str(unreadable)
+            )
 
     @property
     def results(self) -> Results:
@@ -84,9 +92,10 @@ def capture(
     warmup: int = StepPlan.warmup,
     timed: int = StepPlan.timed,
     traced: int = StepPlan.traced,
+    max_events: int | None = None,
 ) -> Capture:
     """Skips `warmup` steps, times `timed` with no profiler, traces `traced`, and then leaves the loop alone."""
-    return Capture(out, StepPlan(warmup, timed, traced))
+    return Capture(out, StepPlan(warmup, timed, traced, max_events))
 
 
 def run_script(
@@ -110,9 +119,16 @@ def run_script(
         prepare_simulator()
     name = target if is_module else Path(target).name
     folder, evidence_folder = claim_evidence_folder(Path(out) if out else None, target)
-    settings = {"evidence_folder": str(evidence_folder), "plan": dataclasses.asdict(plan or StepPlan()), "name": name}
-    settings |= {"step": step, "stop": stop, "simulate": simulate, "is_module": is_module}  # type: ignore[dict-item]
-    status, interrupted = run_to_its_end(target, arguments, settings, output_to_stderr)
+    keep_private(arguments)
+    settings = ScriptSettings(str(evidence_folder), name, plan or StepPlan(), len(arguments), step, stop, simulate)
+    command, environment = python_command(target, arguments, is_module), script_environment(target, is_module, settings)
+    files = PrivateFiles(_shared(folder), folder if rank_and_world() else None) if simulate else None
+    try:
+        status, interrupted = run_to_its_end(
+            files.command(command) if files else command, environment, settings, output_to_stderr
+        )
+    finally:
+        where_writes_went = files and files.finish()
 
     file, job = evidence_folder / store.EVIDENCE, rank_and_world()
     evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0], status="failed")
@@ -122,9 +138,11 @@ def run_script(
         evidence.status, evidence.error = "failed", f"The script {describe_exit(status)}.{kept}"
     elif not file.exists():
         evidence.error = "The script never imported torch, or ended without letting diag save."
-    manifest = store.load(folder / store.MANIFEST, Manifest)
-    manifest.script_status, manifest.interrupted = status, interrupted
+    evidence.notes += [where_writes_went] if where_writes_went else []
+    manifest = store.new_manifest("run", target)
     try:
+        manifest = store.load(folder / store.MANIFEST, Manifest)
+        manifest.script_status, manifest.interrupted = status, interrupted
         store.save(file, evidence)
         if job is None:
             store.save(folder / store.MANIFEST, manifest)
@@ -134,6 +152,11 @@ def run_script(
         results = _conclude(folder, evidence_folder)
     results.script_status, results.interrupted = status, interrupted
     return results
+
+
+def _shared(folder: Path) -> list[Path]:
+    """The folders that a simulated script really writes to. --out itself may hold files of the user's."""
+    return [folder / store.EVIDENCE_FOLDERS, compiler_caches()]
 
 
 def _conclude(folder: Path, evidence_folder: Path) -> Results:

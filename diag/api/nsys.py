@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from diag import store
 from diag.api.existing import step_choices
@@ -106,7 +107,7 @@ def capture_target(
 
 
 def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> None:
-    job, evidence_folder = worker.job, Path(worker.job.folder)
+    job, evidence_folder = replace(worker.job, under_nsys=True), Path(worker.job.folder)
     evidence_folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory(prefix="diag-") as scratch, (evidence_folder / store.LOG).open("wb") as log:
         environment, reply_file = worker_environment(job), Path(scratch, REPLY_FILE)

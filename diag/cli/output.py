@@ -85,6 +85,7 @@ def conclude(
     max_slowdown: float | None = None,
     max_increase: Mapping[str, float] | None = None,
     quiet: bool = False,
+    ran_script: bool = False,
 ) -> int:
     from diag import gates, store
     from diag.report.github import report_to_github
@@ -108,4 +109,4 @@ def conclude(
         lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.error]
     for line in (*lines, *results.unsaved):
         click.echo(f"diag: {printable(line)}", err=True)
-    return gates.exit_status(results, judgements)
+    return (gates.exit_status_after_script if ran_script else gates.exit_status)(results, judgements)

@@ -1,7 +1,8 @@
 import click
 
 from diag.cli import options, output
-from diag.recording.plan import StepPlan, rank_and_world
+from diag.invocation import hide_last_arguments
+from diag.recording.plan import StepPlan
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -28,7 +29,13 @@ from diag.recording.plan import StepPlan, rank_and_world
     metavar="N",
     help=f"Steps to trace.  [default: {StepPlan.traced}]",
 )
-@click.option("--stop", is_flag=True, help="End the script once diag has its steps.")
+@click.option(
+    "--max-events",
+    type=options.POSITIVE,
+    metavar="N",
+    help="The most events in one trace.  [default: by the script's memory]",
+)
+@click.option("--stop", is_flag=True, help="End the script once diag has its steps, with no clean-up and no saving.")
 @options.simulate_option
 @options.output_options
 @click.argument("script")
@@ -41,6 +48,7 @@ def command(
     warmup: int,
     timed: int,
     traced: int,
+    max_events: int | None,
     stop: bool,
     simulate: str | None,
     as_json: bool,
@@ -54,8 +62,10 @@ def command(
               then: diag analyze RUN
     """
     from diag.api.in_script import run_script
+    from diag.recording.launchers import rank_and_world
 
-    plan = StepPlan(warmup, timed, traced)
+    hide_last_arguments(len(arguments))
+    plan = StepPlan(warmup, timed, traced, max_events)
     results = run_script(
         script,
         arguments,
@@ -69,4 +79,4 @@ def command(
     )
     job = rank_and_world()
     speaks = job is None or job[0] == 0
-    return output.conclude(results, as_json and speaks, fail_on, quiet=not speaks)
+    return output.conclude(results, as_json and speaks, fail_on, quiet=not speaks, ran_script=True)

@@ -163,7 +163,7 @@ def _predict(run: Run, evidence: Evidence, steps: Steps, remedies: list[Remedy])
 
 def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
     """Only in a script: diag's own loop traces the very steps that it timed."""
-    if not (evidence.whole_steps and run.step and run.timing):
+    if not (evidence.is_script and evidence.whole_steps and run.step and run.timing):
         return None
     traced_us, timed_us = run.step.wall_us, run.timing.median_us
     if max(traced_us, timed_us) <= FAR_LONGER * min(traced_us, timed_us):

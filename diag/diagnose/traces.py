@@ -132,11 +132,11 @@ def _diagnose_many(files: list[Path], options: ReadOptions, report: Progress) ->
 
 def parallel_readers(needs: list[int], budget_bytes: int | None) -> int:
     """As many as there are cores, while the largest files would fit the budget together."""
-    import psutil
+    from diag import machine
 
-    left = psutil.virtual_memory().available // 2 if budget_bytes is None else budget_bytes
+    left = machine.available_memory() // 2 if budget_bytes is None else budget_bytes
     readers = 0
-    for need in sorted(needs, reverse=True)[: os.cpu_count() or 1]:
+    for need in sorted(needs, reverse=True)[: len(machine.allowed_cores())]:
         left -= need + _MEMORY_PER_PROCESS
         readers += left >= 0
     return max(readers, 1)

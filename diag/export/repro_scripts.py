@@ -137,7 +137,7 @@ def thunder_graphs():
 
     return CUDAGraphTransform()
 """
-_OUR_IMPORT = "from diag.recording.probes.patching import replace\n"
+_OUR_IMPORT = "from diag.recording.hooks.patching import replace\n"
 _HUB_MODEL = """import torch
 import transformers
 
@@ -185,8 +185,8 @@ def uses_thunder(runs: list[Run]) -> bool:
 
 def thunder_repairs_module() -> str:
     """The very code that repaired Thunder in the run. It is read as text, since it imports torch."""
-    probes = Path(__file__).parents[1] / "recording" / "probes"
-    repairs, patching = ((probes / name).read_text(encoding="utf-8") for name in ("thunder_repairs.py", "patching.py"))
+    hooks = Path(__file__).parents[1] / "recording" / "hooks"
+    repairs, patching = ((hooks / name).read_text(encoding="utf-8") for name in ("thunder_repairs.py", "patching.py"))
     needed = patching[patching.index("_ABSENT =") : patching.index("\n\ndef wrap(")]
     return repairs.replace(_OUR_IMPORT, needed + "\n")
 

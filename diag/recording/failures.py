@@ -19,12 +19,15 @@ class Fault(Enum):
     OUTPUT_OVERWRITTEN = r"overwritten by a subsequent"
     ENDLESS_READS = LOOP_STOPPED
     NOT_SIMULATED = r"not supported by the simulated GPU|cusolver\w*Create|cusparseCreate"
+    NOT_OVERLAID = r"Invalid cross-device link|Value too large for defined data type|Read-only file system"
 
 
 _ON_THE_SIMULATOR = {
     Fault.NO_SUCH_GPU: "One GPU is simulated, unless you ask for more, as with --simulate 2xa100.",
     Fault.ENDLESS_READS: "No kernel runs on a simulated GPU, so the value that would end this loop never comes.",
     Fault.NOT_SIMULATED: "The simulated GPU has no cuSOLVER, cuSPARSE or memory shared between processes.",
+    Fault.NOT_OVERLAID: "Under simulation, writes go to a private copy of your files, which does not allow this one. "
+    "See docs/simulator.md.",
     None: "If this depends on a tensor's value, the cause may be that a simulated GPU computes none.",
 }
 

@@ -8,16 +8,21 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
 
 from diag.evidence import Location
+from diag.privacy import quoted, redact
 from diag.recording.failures import first_error
 from diag.units import shorten
 
 Frames = list[tuple[str, int]]
 _OURS = str(Path(__file__).resolve().parent.parent) + os.sep
+_RECORDING = os.path.dirname(__file__)
+_WATCHING = (os.path.join(_RECORDING, "observers"), os.path.join(_RECORDING, "hooks"))
+# `warnings` skips the frames of a file with such a name, so a warning's stacklevel still reaches the user's line.
+TRANSPARENT_FILE = "<diag, skipped like importlib._bootstrap>"
 _STANDARD = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib", "scripts")})
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _BOILERPLATE = re.compile(r"Set TORCH|Search for `cuda|CUDA kernel errors might be")
@@ -35,8 +40,18 @@ def is_users(file: str) -> bool:
     return not (_INSTALLED.search(path) or path.startswith((_OURS, generated, *_STANDARD)) or "torchinductor_" in path)
 
 
+def is_recorders(file: str) -> bool:
+    """Whether this is code that starts, stops or marks a recording."""
+    return file.startswith(_WATCHING) or file.startswith(os.path.join(_RECORDING, "schedule"))
+
+
 def is_torch(file: str) -> bool:
     return bool(re.search(r"[\\/]torch[\\/]", file)) and not is_users(file)
+
+
+def is_observer(file: str) -> bool:
+    """Whether this is code of diag's that stands between the user's call and torch."""
+    return file.startswith((*_WATCHING, TRANSPARENT_FILE))
 
 
 def is_backend(file: str) -> bool:
@@ -57,7 +72,12 @@ def locate(frames: Iterable[tuple[str, int]]) -> Location:
 
 
 def source_text(file: str, line: int) -> str | None:
-    return shorten(linecache.getline(file, line).strip(), 200) or None
+    return _as_saved(linecache.getline(file, line).strip()) or None
+
+
+@lru_cache(maxsize=1024)
+def _as_saved(source: str) -> str:
+    return shorten(redact(source, is_source=True), 200)
 
 
 def stack() -> Frames:
@@ -106,7 +126,7 @@ def describe(error: BaseException) -> str:
     """The cause and the user's line, with no traceback."""
     error = first_error(error)
     lines = [line.strip() for line in _BOILERPLATE.split(str(error))[0].splitlines() if line.strip()]
-    cause = f"{type(error).__name__}: {shorten(' '.join(lines[:2]), 300)}".rstrip(": ")
+    cause = f"{type(error).__name__}: {quoted(' '.join(lines[:2]), 300)}".rstrip(": ")
     at = raised_at(error)
     if not at.file:
         return cause

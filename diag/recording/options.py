@@ -59,6 +59,7 @@ class Job(Struct, kw_only=True):
     has_others: bool = True  # whose outputs can be compared with this one's
     fixes: tuple[str, ...] = ()
     check: bool = False  # look for compiler and CUDA-graph faults, and time nothing
+    under_nsys: bool = False  # mark the steps, and start no profiler
     folder: str = ""
     scratch: str = ""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from diag import store
 from diag.errors import DiagError
+from diag.recording.launchers import rank_and_world
 
 _RANKS_START_WITHIN_S = 2.0
 CUPTI_STAYS = (
@@ -22,10 +23,13 @@ class StepPlan:
     warmup: int = 5
     timed: int = 20
     traced: int = 5
+    max_events: int | None = None  # in each trace
 
     def __post_init__(self) -> None:
         if self.warmup < 1 or self.timed < 0 or self.traced < 1:
             raise DiagError("diag needs at least one warm-up step and one traced step.")
+        if self.max_events is not None and self.max_events < 1:
+            raise DiagError(f"max_events must be above zero, not {self.max_events}.")
 
     @property
     def total(self) -> int:
@@ -33,18 +37,24 @@ class StepPlan:
         return self.warmup + self.timed + self.traced + 2
 
 
-def rank_and_world() -> tuple[int, int] | None:
-    """From the launcher's environment, so that no collective is needed."""
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if not rank and "SLURM_STEP_ID" in os.environ:  # under srun, and not merely inside a batch job
-        rank, world = os.environ.get("SLURM_PROCID", ""), os.environ.get("SLURM_STEP_NUM_TASKS", "")
-    return (int(rank), int(world)) if rank.isdecimal() and world.isdecimal() and int(world) > 1 else None
+@dataclass(frozen=True)
+class ScriptSettings:
+    """What `diag run` tells the script's process."""
+
+    evidence_folder: str
+    name: str
+    plan: StepPlan
+    n_arguments: int
+    step: str | None
+    stop: bool
+    simulate: str | None
 
 
 def _job_mark() -> str:
     """The same on every rank of a job, and on none of an earlier job, which may have left some ranks' folders."""
     get = os.environ.get
     parts = [get("TORCHELASTIC_RUN_ID", "").replace("none", ""), get("SLURM_JOB_ID", ""), get("SLURM_STEP_ID", "")]
+    parts.append(get("PMIX_NAMESPACE", ""))  # mpirun's name for the job
     if get("LOCAL_WORLD_SIZE") == get("WORLD_SIZE"):  # one machine, where torchrun makes a folder for each attempt
         parts.append(os.path.dirname(os.path.dirname(get("TORCHELASTIC_ERROR_FILE", ""))))
     attempt = get("TORCHELASTIC_RESTART_COUNT", "")

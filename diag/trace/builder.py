@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diag.privacy import without_url_secrets
 from diag.trace.names import COLLECTIVE_KERNEL, LAUNCH_ROLES, Kind, OpKind, Role, role_of
 from diag.trace.timeline import Allocations, Device, DeviceOps, HostEvents, Ints, Timeline, distinct, grouped
 from diag.units import one_line
@@ -107,7 +108,7 @@ class TimelineBuilder:
         self.autograd_flows.extend(later.autograd_flows, thread=thread)
 
     def build(self) -> Timeline:
-        names = [one_line(str(name)) for name in self.names.values()]  # JSON allows a number there
+        names = [without_url_secrets(one_line(str(name))) for name in self.names.values()]  # JSON allows a number there
         host, ops = self.host.drain(), self.ops.drain()
         origin = min((int(table["start"].min()) for table in (host, ops) if len(table["start"])), default=0)
         for table in (host, ops):

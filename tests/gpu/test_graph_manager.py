@@ -10,6 +10,7 @@ import torch
 
 from diag.diagnose.run import diagnose_run
 from diag.recording.options import Job, Options
+from diag.recording.schedule.timed_passes import observe_graphs
 from diag.recording.worker.stages import BackendRun
 from tests.gpu.helpers import profile
 from tests.support import faults
@@ -32,9 +33,8 @@ def fresh_compiler(monkeypatch):
 
 def observe(target, backend="reduce-overhead", **options):
     run = BackendRun(Job(name="run", target=str(target), backend=backend, options=Options(**options)))
-    with run.probes.stack:
-        for stage in (run.load, run.first_call, run.settle, run.observe_graphs, run.finish):
-            stage()
+    with run.observers.stack:
+        run.load(), run.first_call(), run.settle(), run.run_passes([observe_graphs]), run.finish()
     diagnosed = diagnose_run(run.evidence, None)
     assert diagnosed.warnings == []
     return diagnosed

@@ -26,7 +26,7 @@ def keep_settings(monkeypatch):
 
 def first_call(backend, **options):
     run = BackendRun(Job(name="run", target=str(MLP), backend=backend, options=Options(**options), scratch="."))
-    with run.probes.stack:
+    with run.observers.stack:
         run.load()
         run.first_call()
 

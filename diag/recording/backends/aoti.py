@@ -9,7 +9,7 @@ from diag.errors import Unavailable
 from diag.recording.backends.context import Context
 from diag.recording.backends.fixed_shapes import Runner, need_inference, replace_per_shape
 from diag.recording.backends.torch_compile import cpp_compiler, require_triton
-from diag.recording.probes.torch_internals import compile_ahead_of_time
+from diag.recording.hooks.torch_internals import compile_ahead_of_time
 
 
 def require(device: torch.device, name: str) -> None:

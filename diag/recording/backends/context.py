@@ -14,8 +14,8 @@ from diag.errors import Unavailable
 from diag.evidence import SignalKind
 from diag.gpus import is_simulated
 from diag.recording.backend_names import Backend, parse_backend
+from diag.recording.hooks.torch_internals import drop_forward_hooks
 from diag.recording.instruments.accelerator import device_name
-from diag.recording.probes.torch_internals import drop_forward_hooks
 from diag.recording.recorder import Recorder
 from diag.recording.targets.workload import Workload
 

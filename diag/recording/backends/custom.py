@@ -11,7 +11,7 @@ from diag.evidence import Probe
 from diag.gpus import is_simulated
 from diag.recording.backend_names import entry_points
 from diag.recording.backends.context import Context
-from diag.recording.probes.torch_internals import count_forward_hooks
+from diag.recording.hooks.torch_internals import count_forward_hooks
 from diag.recording.targets.file import import_file
 
 

@@ -8,9 +8,9 @@ import torch
 
 from diag.errors import Unavailable
 from diag.recording.backends.context import Context, Forward, like_forward, twin
-from diag.recording.probes.ranges import Range
-from diag.recording.probes.thunder_repairs import disable_kv_cache
-from diag.recording.probes.torch_internals import pytree
+from diag.recording.hooks.ranges import Range
+from diag.recording.hooks.thunder_repairs import disable_kv_cache
+from diag.recording.hooks.torch_internals import pytree
 from diag.trace import names
 
 Runner = Callable[..., Sequence[torch.Tensor]]

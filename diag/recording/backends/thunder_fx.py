@@ -6,7 +6,8 @@ from diag.evidence import Probe
 from diag.recording.backends.context import Context, need_package
 from diag.recording.backends.thunder_jit import load_thunder, observe
 from diag.recording.backends.torch_compile import compile_forward
-from diag.recording.probes import thunder_repairs, thunder_state
+from diag.recording.hooks import thunder_repairs
+from diag.recording.observers import thunder_state
 
 
 def require(device: torch.device, name: str) -> None:

@@ -17,7 +17,8 @@ from diag.recording.backends.context import (
     need_package,
     twin,
 )
-from diag.recording.probes import thunder_repairs, thunder_state
+from diag.recording.hooks import thunder_repairs
+from diag.recording.observers import thunder_state
 
 
 def require(device: torch.device, name: str) -> None:

@@ -12,7 +12,7 @@ from diag.errors import Unavailable, suggest
 from diag.evidence import SignalKind
 from diag.recording.backend_names import compile_arguments
 from diag.recording.backends.context import Context, need_package
-from diag.recording.probes.dynamo import graphs_compiled
+from diag.recording.observers.dynamo import graphs_compiled
 
 
 def cpp_compiler() -> str | None:

@@ -1,1 +1,1 @@
-"""The accelerator, the profiler and containers of tensors, through torch's public interface."""
+"""Measurements that take no watching: of the accelerator, the process, memory and tensors."""

@@ -11,7 +11,9 @@ import torch
 
 from diag.errors import DiagError
 from diag.evidence import Evidence
-from diag.recording.probes.ranges import Range
+from diag.recording.hooks.ranges import Range
+from diag.recording.hooks.torch_internals import has_cuda_context
+from diag.recording.instruments.process_state import is_caching_off
 from diag.trace import names
 from diag.units import size
 
@@ -44,22 +46,47 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def allocator_statistics(device: torch.device) -> dict[str, int]:
+    """Empty where the allocator keeps none, as a pluggable one may not."""
+    with suppress(RuntimeError, AttributeError):
+        return dict(torch.get_device_module(device.type).memory_stats(device.index))
+    return {}
+
+
 def devices_in_use() -> list[torch.device]:
     """Those on which torch holds memory, with the fullest first. Without any, the CPU."""
     held: dict[torch.device, int] = {}
     for kind in ("cuda", "xpu", "mtia"):
         module = getattr(torch, kind, None)
         if module and module.is_initialized():
-            for index in range(module.device_count()):
-                held[torch.device(kind, index)] = module.memory_stats(index).get("reserved_bytes.all.peak", 0)
+            held |= {(device := torch.device(kind, n)): _held_bytes(device) for n in range(module.device_count())}
     if torch.backends.mps.is_available():
         held[torch.device("mps", 0)] = torch.mps.current_allocated_memory()
     return sorted(filter(held.__getitem__, held), key=lambda device: -held[device]) or [torch.device("cpu")]
 
 
+def _held_bytes(device: torch.device) -> int:
+    """Where the allocator does not count, a context shows that the device is in use."""
+    counted = allocator_statistics(device)
+    if device.type == "cuda" and (not counted or is_caching_off()):
+        return int(has_cuda_context(device.index))
+    return counted.get("reserved_bytes.all.peak", 0)
+
+
 def synchronize(*devices: torch.device) -> None:
     for device in devices:
-        if is_asynchronous(device):
+        if device.type == "cuda":
+            _synchronize_cuda(device)
+        elif is_asynchronous(device):
+            torch.accelerator.synchronize(device)
+
+
+def _synchronize_cuda(device: torch.device) -> None:
+    with torch.cuda.device(device):  # going back any other way makes a context on the GPU that was current
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # The whole device may be waiting for a message that another rank sends only in its next step.
+            torch.cuda.current_stream().record_event().synchronize()
+        else:
             torch.accelerator.synchronize(device)
 
 
@@ -70,7 +97,7 @@ def own_sync(*devices: torch.device) -> None:
 
 
 def is_capturing() -> bool:
-    """A sync would then ruin the CUDA graph that is being recorded."""
+    """A sync would then ruin the CUDA graph that this thread is recording."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -107,9 +134,7 @@ def set_tf32(on: bool) -> None:
 def uses_tf32(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    matmul = torch.backends.cuda.matmul
-    # Reading the old flag raises once the new setting has been used.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")  # the older flag raises once this one is used
 
 
 def environment(device: torch.device) -> dict[str, str]:

@@ -11,18 +11,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from diag.recording.instruments.accelerator import is_asynchronous
+from diag import machine
+from diag.recording.hooks.torch_internals import instances_of
+from diag.recording.instruments.accelerator import allocator_statistics, is_asynchronous
 from diag.recording.instruments.tensors import tensors_in
-from diag.recording.probes.probe_set import Probes
 from diag.results import Memory
-
-_IMPORTERS_OF_DYNAMO = ("transformers", "diffusers", "torchvision", "timm", "thunder", "torchao", "lightning")
 
 
 def reset_peak_memory(*devices: torch.device) -> None:
     for device in devices:
         if reset := getattr(torch.get_device_module(device.type), "reset_peak_memory_stats", None):
-            reset(device)
+            with suppress(RuntimeError):  # a pluggable allocator may keep no statistics
+                reset(device)
     if not is_asynchronous(devices[0]):
         with suppress(OSError):  # only Linux can do this
             Path("/proc/self/clear_refs").write_text("5")
@@ -31,18 +31,20 @@ def reset_peak_memory(*devices: torch.device) -> None:
 def release_free_memory() -> None:
     """glibc keeps what compiling and the output check have freed, where it would count as the workload's."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def peak_memory(devices: list[torch.device], probes: Probes) -> int | None:
-    """What torch allocated on the fullest accelerator. On a CPU, the resident peak less diag's own imports."""
-    if is_asynchronous(devices[0]):
-        module = torch.get_device_module(devices[0].type)
-        if not hasattr(module, "max_memory_allocated"):
-            return None
-        return max(int(module.max_memory_allocated(device)) + _free_in_graph_pools(device) for device in devices)
-    return _resident_peak() - (0 if probes.wrappers.wrappers or _would_import_dynamo() else probes.imported_bytes)
+def peak_memory(devices: list[torch.device]) -> int | None:
+    """What torch allocated on the fullest accelerator, where its allocator counts. On a CPU, the resident peak."""
+    if not is_asynchronous(devices[0]):
+        return _resident_peak()
+    peaks = {device: allocator_statistics(device).get("allocated_bytes.all.peak", 0) for device in devices}
+    return max((peak + _free_in_graph_pools(device) for device, peak in peaks.items() if peak), default=None)
 
 
 def _resident_peak() -> int:
@@ -56,30 +58,22 @@ def _resident_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _would_import_dynamo() -> bool:
-    """diag's probes import it, which takes over 100 MB. Optimizers and these libraries do so themselves."""
-    return any(name in sys.modules for name in _IMPORTERS_OF_DYNAMO) or bool(_optimizers())
-
-
-def _optimizers() -> list[torch.optim.Optimizer]:
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-
-
 def _free_in_graph_pools(device: torch.device) -> int:
     """A replay allocates nothing, and yet a graph's pool is needed whole, and serves nothing else."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    has_snapshot = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+    segments = torch.cuda.memory_snapshot() if has_snapshot else []
     pooled = [s for s in segments if s["device"] == device.index and any(s.get("segment_pool_id", ()))]
     return sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
 
 
 def count_memory(modules: list[torch.nn.Module], device: torch.device) -> Memory:
-    optimizers = _optimizers()
+    optimizers = instances_of(torch.optim.Optimizer)
     optimized = [p for each in optimizers for group in getattr(each, "param_groups", ()) for p in group["params"]]
     parameters = [*optimized, *(p for module in modules for p in module.parameters())]
     states = [list(state.values()) for each in optimizers for state in getattr(each, "state", {}).values()]
     # Gradients may have been set to None just now. A parameter that an optimizer holds gets one in each step.
     with_gradients = [p for p in optimized if p.requires_grad] + [p for p in parameters if p.grad is not None]
-    is_cuda, in_host = device.type == "cuda", None if is_asynchronous(device) else psutil.virtual_memory().total
+    is_cuda, in_host = device.type == "cuda", None if is_asynchronous(device) else machine.total_memory()
     return Memory(
         parameters_bytes=_bytes_on(device, parameters),
         gradients_bytes=_bytes_on(device, with_gradients),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from diag.recording.probes.torch_internals import pytree
+from diag.recording.hooks.torch_internals import pytree
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:

@@ -6,18 +6,24 @@ import signal
 import subprocess
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import msgspec
 import psutil
 
 from diag import store
 from diag.evidence import Evidence
+from diag.privacy import redact, without_url_secrets
 from diag.processes import describe_exit, python_module, stop_tree
-from diag.recording.options import Job
+from diag.recording.isolation.private_files import PrivateFiles
+from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX, Job
 from diag.recording.protocol import REPLY_MARK, Failure, Reply, Stage
-from diag.recording.simulator.environment import simulator_environment
+from diag.recording.simulator.environment import compiler_caches, simulator_environment
+
+_LAST_LINES_S = 2.0
 
 
 def worker_environment(job: Job) -> dict[str, str]:
@@ -33,6 +39,24 @@ def worker_environment(job: Job) -> dict[str, str]:
     return environment
 
 
+def _folders_of_our_own(job: Job) -> list[Path]:
+    """Those that a simulated worker really writes to. What diag downloads for it need not be fetched again."""
+    folders = [Path(job.folder), Path(job.scratch), compiler_caches()]
+    if job.target.startswith((HF_PREFIX, DIFFUSERS_PREFIX)):
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        folders.append(Path(HF_HUB_CACHE))
+    return folders
+
+
+def keep_log(output: IO[bytes], file: Path) -> None:
+    """A full disk must not stop the worker, so its output is read to the end in any case."""
+    with output:
+        with suppress(OSError), file.open("a", encoding="utf-8", buffering=1) as log:
+            log.writelines(redact(line.decode(errors="replace")) for line in output)
+        deque(output, maxlen=0)
+
+
 class WorkerHandle:
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -41,19 +65,26 @@ class WorkerHandle:
         self.finished = False
         self.out_of_time = False  # stopped by the budget of --try-fixes
         self._process: subprocess.Popen[bytes] | None = None
+        self._private_files: PrivateFiles | None = None
         self._replies: queue.Queue[bytes] = queue.Queue()
 
     def launch(self) -> None:
         Path(self.job.folder).mkdir(parents=True, exist_ok=True)
-        with Path(self.job.folder, store.LOG).open("ab") as log:
-            self._process = subprocess.Popen(
-                python_module("diag.recording.worker.main"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=worker_environment(self.job),
-                start_new_session=True,  # so that its compilers can be stopped with it
-            )
+        command = python_module("diag.recording.worker.main")
+        if self.job.options.simulate:
+            self._private_files = PrivateFiles(_folders_of_our_own(self.job))
+            command = self._private_files.command(command)
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=worker_environment(self.job),
+            start_new_session=True,  # so that its compilers can be stopped with it
+        )
+        log = (self._process.stderr, Path(self.job.folder, store.LOG))
+        self._logging = threading.Thread(target=keep_log, args=log, daemon=True)
+        self._logging.start()
         threading.Thread(target=self._read_replies, args=(self._process,), daemon=True).start()
         self._send(msgspec.json.encode(self.job))
 
@@ -101,7 +132,7 @@ class WorkerHandle:
     def fail(self, failure: Failure, message: str) -> None:
         self.failure = failure
         self.evidence.status = "unavailable" if failure == "unavailable" else "failed"
-        self.evidence.error = message
+        self.evidence.error = without_url_secrets(message)
         self.stop()
 
     def memory_bytes(self) -> int:
@@ -116,6 +147,9 @@ class WorkerHandle:
             assert process.stdin
             with suppress(OSError):
                 process.stdin.close()
+            self._logging.join(_LAST_LINES_S)
+            if self._private_files and (note := self._private_files.finish()):
+                self.evidence.notes.append(note)
 
     def save(self) -> None:
         Path(self.job.folder).mkdir(parents=True, exist_ok=True)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 from msgspec.structs import replace
 
-from diag import store
+from diag import machine, store
 from diag.analysis.stats import is_settled
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest, Probe
@@ -25,12 +24,7 @@ MIN_ROUNDS, USUAL_ROUNDS, MAX_ROUNDS = 6, 30, 150
 USUAL_TIMING_S, MAX_TIMING_S = 8.0, 15.0  # for each backend
 _START_S = 300.0  # importing torch is no fault of a backend, however short --timeout is
 _MEMORY_MARGIN = 1.3
-_IN_TURNS = {
-    Stage.TIMED_ROUND: "timing",
-    Stage.BEGIN_TRACE: "tracing",
-    Stage.TRACE_TURN: "tracing",
-    Stage.END_TRACE: "tracing",
-}
+_IN_TURNS = {Stage.TIMED_ROUND: "timing", Stage.END_TIMING: "timing", Stage.TRACE_TURN: "tracing"}
 _PREPARATION = (Stage.LOAD, Stage.FIRST_CALL, Stage.SETTLE, Stage.CHECK_OUTPUTS)
 _CANNOT_SHARE: dict[Failure | None, str] = {
     "out-of-memory": "The backends may not fit in memory together",
@@ -132,12 +126,12 @@ class Scheduler:
         for worker in group:
             checks = () if self.options.simulate else (Stage.CHECK_OUTPUTS,)
             self._stages(worker, (Stage.LOAD, Stage.FIRST_CALL, Stage.SETTLE, *checks, Stage.WARM_UP), group)
-            if worker is not group[-1] and psutil.virtual_memory().available < _MEMORY_MARGIN * worker.memory_bytes():
+            if worker is not group[-1] and machine.available_memory() < _MEMORY_MARGIN * worker.memory_bytes():
                 raise _DoNotFit(_CANNOT_SHARE["out-of-memory"])
         self._take_turns(group)
         for worker in group:
             self._save(worker.save)
-        for stage in (Stage.BEGIN_TRACE, *[Stage.TRACE_TURN] * TRACE_TURNS, Stage.END_TRACE):
+        for stage in (Stage.END_TIMING, *[Stage.TRACE_TURN] * (1 + TRACE_TURNS)):  # the first starts the profiler
             for worker in group:
                 self._stages(worker, (stage,), group)
         for worker in group:

@@ -1,56 +1,73 @@
 """Starts the user's script under diag, and waits for it."""
 
-import json
 import os
 import signal
 import subprocess
+import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
 
-from diag.processes import python_module
+import msgspec
+
+from diag.recording import stopping
+from diag.recording.launchers import ranks_on_this_machine
+from diag.recording.parent.signal_witness import SIGNALS, Witness
+from diag.recording.plan import ScriptSettings
 from diag.recording.simulator.environment import simulator_environment
 
-_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-_GRACE_S = 30  # for an interrupted script to save what it has
+_START_UP = Path(__file__).parents[1] / "script" / "start_up"
+_POLL_S = 0.05
+_HIDE_START_UP = ("-I", "-E", "-S")  # with these flags Python would not import our sitecustomize
+
+
+def python_command(target: str, arguments: Sequence[str], is_module: bool) -> list[str]:
+    """With the flags that diag's own interpreter was given, as in `python -u -m diag run`."""
+    flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag not in _HIDE_START_UP]  # type: ignore[attr-defined]
+    is_unbuffered = getattr(sys.__stdout__, "write_through", False) and not os.environ.get("PYTHONUNBUFFERED")
+    return [sys.executable, *flags, *["-u"] * is_unbuffered, *["-m"] * is_module, target, *arguments]
+
+
+def script_environment(target: str, is_module: bool, settings: ScriptSettings) -> dict[str, str]:
+    environment = os.environ | {
+        "DIAG_RUN_SETTINGS": msgspec.json.encode(settings).decode(),
+        "DIAG_RUN_FOLDER": os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)),
+        "PYTHONPATH": os.pathsep.join(
+            [str(_START_UP), *(path for path in [os.environ.get("PYTHONPATH")] if path is not None)]
+        ),
+    }
+    return environment | (
+        simulator_environment(settings.simulate, ranks_on_this_machine()) if settings.simulate else {}
+    )
 
 
 def run_to_its_end(
-    target: str, arguments: Sequence[str], settings: dict[str, Any], to_stderr: bool
+    command: list[str], environment: dict[str, str], settings: ScriptSettings, to_stderr: bool
 ) -> tuple[int, bool]:
-    """Its exit status, and whether it was interrupted."""
-    lifeline, held = os.pipe()
-    passed = (lifeline,) if os.name == "posix" else ()
-    settings = settings | {"lifeline": next(iter(passed), None)}
-    command = [*python_module("diag.recording.script.main"), json.dumps(settings), target, *arguments]
-    environment = None
-    if settings["simulate"]:
-        ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
-        at_least = int(ranks_here) if ranks_here.isdecimal() else 1
-        environment = os.environ | simulator_environment(settings["simulate"], at_least)
-    script = subprocess.Popen(command, stdout=2 if to_stderr else None, env=environment, pass_fds=passed)
+    """Its exit status, and whether it was interrupted. The script alone decides when to end."""
+    if settings.stop:
+        stopping.adopt_orphans()
+    witness = Witness(command[1:])
     try:
-        with _passing_signals_to(script) as received:
-            status, interrupted = _wait_for(script)
-        return status, interrupted or signal.SIGTERM in received
+        # It inherits every open file that diag was given, as in `3>log` or `<(command)`.
+        script = subprocess.Popen(command, stdout=2 if to_stderr else None, env=environment, close_fds=False)
+        with _catching_signals() as received:
+            witness.watch_over(script.pid)
+            numbers = _pass_on_signals(received, script, witness)
     finally:
-        os.close(lifeline)
-        os.close(held)
+        witness.dismiss()
+    stopping.kill_what_is_left(Path(settings.evidence_folder))
+    return script.returncode, bool(numbers & {signal.SIGINT, signal.SIGTERM})
 
 
 @contextmanager
-def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[list[int]]:
-    """A scheduler's warning must reach the script's own handler as it came. The script decides when to end."""
-    received: list[int] = []
-
-    def pass_on(number: int, frame: object) -> None:
-        received.append(number)
-        script.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    may_handle = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, pass_on) for n in numbers if may_handle and signal.getsignal(n) != signal.SIG_IGN}
+def _catching_signals() -> Iterator[deque[tuple[int, float]]]:
+    received: deque[tuple[int, float]] = deque()
+    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else []
+    before = {n: signal.signal(n, lambda number, frame: received.append((number, time.monotonic()))) for n in numbers}
     try:
         yield received
     finally:
@@ -58,16 +75,22 @@ def _passing_signals_to(script: "subprocess.Popen[bytes]") -> Iterator[list[int]
             signal.signal(number, handler)
 
 
-def _wait_for(script: "subprocess.Popen[bytes]") -> tuple[int, bool]:
-    try:
-        return script.wait(), False
-    except KeyboardInterrupt:
-        try:
-            with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-                with suppress(subprocess.TimeoutExpired):
-                    script.wait(1)  # a terminal's Ctrl-C has reached it already
-                script.send_signal(signal.SIGINT)
-                script.wait(_GRACE_S)
-        finally:
-            script.kill()
-        return script.wait(), True
+def _pass_on_signals(
+    received: deque[tuple[int, float]], script: "subprocess.Popen[bytes]", witness: Witness
+) -> set[int]:
+    """Until the script ends. Returns those that came."""
+    numbers = set()
+    while script.poll() is None or received:
+        if not received:
+            time.sleep(_POLL_S)
+            continue
+        number, at_s = received.popleft()
+        numbers.add(number)
+        with suppress(ProcessLookupError):
+            if script.poll() is None and not (witness.saw(number, at_s) and _is_in_our_group(script)):
+                script.send_signal(number)
+    return numbers
+
+
+def _is_in_our_group(script: "subprocess.Popen[bytes]") -> bool:
+    return os.name != "posix" or os.getpgid(script.pid) == os.getpgrp()

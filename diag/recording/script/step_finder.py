@@ -3,10 +3,12 @@
 Where the script records those in a CUDA graph of its own, the replays of that graph are the steps.
 """
 
-import os
+import inspect
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,13 +17,12 @@ from weakref import WeakValueDictionary
 import torch
 
 from diag.recording import locations
-from diag.recording.instruments.accelerator import is_capturing
-from diag.recording.probes.patching import hide_from_dynamo, wrap
-from diag.recording.probes.torch_internals import unwrapped
-from diag.recording.probes.wrappers import Wrapper
-from diag.recording.script.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
-from diag.recording.script.live_run import LiveRun
-from diag.recording.script.model_inputs import InputWatch
+from diag.recording.hooks.patching import Leave, Watch, hide_from_dynamo, watch_calls
+from diag.recording.hooks.torch_internals import unwrapped
+from diag.recording.instruments.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
+from diag.recording.observers.model_inputs import InputWatch
+from diag.recording.observers.wrappers import Wrapper
+from diag.recording.script.script_run import ScriptRun
 
 _REBUILDS = 8
 
@@ -35,17 +36,27 @@ class _CallSite(NamedTuple):
         return cls(type(root), tuple(locations.users_stack()))
 
 
+class _Identity(NamedTuple):
+    """Of a model or an optimizer, which diag must not keep in memory once the script has dropped it."""
+
+    kind: type
+    address: int
+
+    @classmethod
+    def of(cls, thing: Any) -> "_Identity":
+        return cls(type(thing), id(thing))
+
+
 class StepFinder:
-    def __init__(self, run: LiveRun, wanted: str | None, when_done: Callable[[], None]) -> None:
+    def __init__(self, run: ScriptRun, wanted: str | None, when_done: Callable[[], None]) -> None:
         self.run, self.wanted, self.when_done = run, wanted, when_done
         self.source: Any = None  # the optimizer, module or function that marks steps
         self.has_optimizer = False
         self._called: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._latest_at: WeakValueDictionary[_CallSite, Any] = WeakValueDictionary()
         self._rebuilds: Counter[_CallSite] = Counter()
-        self._wrapped: set[type] = set()
-        self._stepping = False
-        self._process = os.getpid()
+        self._watched_optimizers: set[type] = set()
+        self._stepping: set[int] = set()  # the threads that are inside an optimizer's step
         self._captured_a_step = False
         self._step_graphs: set[int] = set()
         self._kind = TRAIN  # of the step that is under way
@@ -55,17 +66,16 @@ class StepFinder:
         self._newest_optimizer = 0
         self._trains_at: locations.Frames = []
         self._inputs = InputWatch(run.evidence)
-        stack = run.probes.stack
-        wrap(stack, torch.cuda.CUDAGraph, "capture_end", self._around_capture_end)
-        wrap(stack, torch.cuda.CUDAGraph, "replay", self._around_replay)
+        self._is_capturing = run.observers.captures.is_capturing
+        self._watch(torch.cuda.CUDAGraph, "capture_end", self._on_capture_end)
+        self._watch(torch.cuda.CUDAGraph, "replay", self._on_replay)
         run.roots.on_call = self._on_root
-        run.roots.discover()
         if wanted in (None, "optimizer"):
-            wrap(stack, torch.optim.Optimizer, "__init__", self._around_new_optimizer)
+            self._watch(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
         elif wanted != "module":
-            hide_from_dynamo(self._on_any_call)
+            self._search = Watch(self._on_wanted_name, run.give_up)
             sys.setprofile(self._on_any_call)
-            stack.callback(self._stop_searching)
+            run.observers.stack.callback(self._stop_searching)
 
     def advice(self) -> str | None:
         """Why no step was found, where that is known."""
@@ -77,19 +87,22 @@ class StepFinder:
             return f"Nothing named '{self.wanted}' was called. --step takes optimizer, module, or a class or function."
         return None
 
+    def _watch(self, owner: Any, name: str, on_call: Callable[..., Leave | None]) -> None:
+        watch_calls(self.run.observers.stack, owner, name, on_call, self.run.give_up)
+
     def _choose(self, marker: Any, words: str) -> None:
-        first = self.source is None
-        self.source = marker
-        self.run.evidence.environment["step"] = words
-        if first:
-            self.run.begin()
-        else:
+        if self.source is not None:
             self.run.restart()
+        self.source, self.run.keeps_discovering = marker, isinstance(marker, _CallSite)
+        self.run.evidence.environment["step"] = words
+
+    def _follows_optimizer(self) -> bool:
+        return isinstance(self.source, _Identity) and issubclass(self.source.kind, torch.optim.Optimizer)
 
     def _step(self, next_kind: str = TRAIN, is_extra: bool = False) -> None:
-        if self.run.done or os.getpid() != self._process:
+        if self.run.done:
             return
-        if is_capturing():
+        if self._is_capturing():
             self._captured_a_step = True
             return
         ended, self._kind, self._has_run_forward = self._kind, next_kind, False
@@ -97,55 +110,55 @@ class StepFinder:
         if self.run.done:
             self.when_done()
 
-    def _around_capture_end(self, original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_capture_end(self, graph: Any) -> None:
         # With nothing else to go by, as for a graph of plain functions, any graph will do.
         if self._captured_a_step or (self.source is None and not self.has_optimizer and self.wanted is None):
             self._step_graphs.add(id(graph))
         self._captured_a_step = False
-        return original(graph, *args, **kwargs)
 
-    def _around_replay(self, original: Callable[..., Any], graph: Any) -> Any:
+    def _on_replay(self, graph: Any) -> None:
         if id(graph) in self._step_graphs and not self.run.roots.is_running():
             if self.source is not self._step_graphs:
                 self._choose(self._step_graphs, "from one replay of the script's CUDA graph to the next")
             self._step()
-        return original(graph)
 
-    def _around_new_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
+    def _on_new_optimizer(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave:
         self.has_optimizer, self._newest_optimizer = True, id(optimizer)
-        if type(optimizer) not in self._wrapped:
-            self._wrapped.add(type(optimizer))
-            # Outside torch's own range around the step, so that ours nest properly.
-            wrap(self.run.probes.stack, type(optimizer), "step", self._around_optimizer_step)
+        return partial(self._watch_optimizers, type(optimizer))
 
-    def _around_optimizer_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._stepping or self.run.done:
-            return original(optimizer, *args, **kwargs)
-        self._stepping = True
-        try:
-            result = original(optimizer, *args, **kwargs)
-        finally:
-            self._stepping = False
-        if is_capturing():
+    def _watch_optimizers(self, kind: type) -> None:
+        """torch's step hooks cannot serve: Dynamo traces them, and they run inside torch's own profiler range."""
+        if kind not in self._watched_optimizers:
+            self._watched_optimizers.add(kind)
+            self._watch(kind, "step", self._on_optimizer_step)
+
+    def _on_optimizer_step(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave | None:
+        if threading.get_ident() in self._stepping:  # one optimizer inside another
+            return None
+        self._stepping.add(threading.get_ident())
+        return partial(self._after_optimizer_step, optimizer)
+
+    def _after_optimizer_step(self, optimizer: Any) -> None:
+        self._stepping.discard(threading.get_ident())
+        identity = _Identity.of(optimizer)
+        if self._is_capturing():
             self._captured_a_step = True
-            return result
-        if not isinstance(self.source, torch.optim.Optimizer):
-            self._choose(optimizer, f"one {type(optimizer).__name__}.step()")
-        elif id(optimizer) == self._newest_optimizer and type(optimizer) is type(self.source):
+            return
+        if not self._follows_optimizer():
+            self._choose(identity, f"one {type(optimizer).__name__}.step()")
+        elif id(optimizer) == self._newest_optimizer and type(optimizer) is self.source.kind:
             # Made since the last step, as for each fold or each image: it takes the place of the one before.
-            self._optimizers[:1], self.source = [id(optimizer)], optimizer
+            self._optimizers[:1], self.source = [id(optimizer)], identity
         self._newest_optimizer = 0
-        if optimizer is self.source or (self._has_run_forward and self.wanted is None):
-            self._end_training_step(optimizer)
-        return result
+        if identity == self.source or (self._has_run_forward and self.wanted is None):
+            self._end_training_step(identity)
 
-    def _end_training_step(self, optimizer: Any) -> None:
-        if id(optimizer) not in self._optimizers:
-            self._optimizers.append(id(optimizer))
-        number = self._optimizers.index(id(optimizer)) + 1
+    def _end_training_step(self, optimizer: _Identity) -> None:
+        if optimizer.address not in self._optimizers:
+            self._optimizers.append(optimizer.address)
+        number = self._optimizers.index(optimizer.address) + 1
         self._kind = TRAIN if number == 1 else f"train (optimizer {number})"
-        self._step(is_extra=optimizer is not self.source)
+        self._step(is_extra=optimizer != self.source)
 
     def _between_optimizer_steps(self, root: Any) -> None:
         """An evaluation pass would otherwise be part of the next training step."""
@@ -170,13 +183,13 @@ class StepFinder:
         if self.has_optimizer and self.wanted is None and id(root) not in self._trained and _is_training_model(root):
             self._trained.add(id(root))
             self.run.roots.follow(root)
-        if is_capturing():
-            self._captured_a_step |= not self.has_optimizer and (root is self.source or self.source is None)
-        elif isinstance(self.source, torch.optim.Optimizer):
+        if self._is_capturing():
+            self._captured_a_step |= not self.has_optimizer and self.source in (_Identity.of(root), None)
+        elif self._follows_optimizer():
             if not self._has_run_forward and id(root) in self._trained and trains(root):
                 self._inputs.note(inputs, self.run.recorder.phase, is_training=True)
             self._between_optimizer_steps(root)
-        elif root is self.source:
+        elif self.source == _Identity.of(root):
             if not self.has_optimizer or isinstance(root, Wrapper):
                 self._inputs.note(inputs, self.run.recorder.phase, is_training=False)
                 self._step(kind_of_call(root, inputs))
@@ -193,9 +206,8 @@ class StepFinder:
         self._latest_at[site] = root
         if self._called.get(id(root)) is root:
             self.run.roots.follow(root)
-            self._choose(root, f"from one call of {_name(root)} to the next")
+            self._choose(_Identity.of(root), f"from one call of {_name(root)} to the next")
         elif self._rebuilds[site] == _REBUILDS and self.source is None and isinstance(root, torch.nn.Module):
-            self.run.roots.follow_class(type(root))
             self._choose(site, f"from one call of a new {_name(root)} to the next")
         else:
             self._called[id(root)] = root
@@ -212,20 +224,19 @@ class StepFinder:
         return not self.has_optimizer and (self.wanted == "module" or next(root.parameters(), None) is not None)
 
     def _on_any_call(self, frame: FrameType, event: str, value: object) -> None:
+        if event == "call" and frame.f_code.co_name == self.wanted:
+            self._search.enter(frame)
+
+    def _on_wanted_name(self, frame: FrameType) -> None:
         code = frame.f_code
-        if event != "call" or code.co_name != self.wanted:
-            return
         first_argument = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         for owner in (sys.modules.get(frame.f_globals.get("__name__", "")), *type(first_argument).__mro__):
-            if owner is not None and locations.code_of(vars(owner).get(code.co_name)) is code:
+            found = None if owner is None else vars(owner).get(code.co_name)
+            if inspect.isfunction(found) and locations.code_of(found) is code:
                 self._stop_searching()
-                wrap(self.run.probes.stack, owner, code.co_name, self._around_function)
+                self._watch(owner, code.co_name, lambda *args, **kwargs: self._step())
                 self._choose(code, f"from one call of {code.co_name}() to the next")
                 return
-
-    def _around_function(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._step()
-        return original(*args, **kwargs)
 
     def _stop_searching(self) -> None:
         if sys.getprofile() == self._on_any_call:
@@ -238,3 +249,6 @@ def _is_training_model(root: Any) -> bool:
 
 def _name(root: Any) -> str:
     return root.name if isinstance(root, Wrapper) else type(unwrapped(root)).__name__
+
+
+hide_from_dynamo(StepFinder._on_any_call)

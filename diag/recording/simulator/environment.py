@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from diag.gpus import MAX_SIMULATED_GPUS, SIMULATED_MARK, parse_gpus
+from diag.recording.isolation.private_files import place_for_writes
 from diag.recording.simulator.build import CUDA_LIBRARY, VALUES_LIBRARY, build_folder, built
 from diag.recording.simulator.toolchain import find_toolchain
 
@@ -11,9 +13,15 @@ from diag.recording.simulator.toolchain import find_toolchain
 def prepare_simulator(progress: Callable[[str, float | None], None] | None = None) -> None:
     """Builds it, or says why it cannot run, before any run folder is made."""
     toolchain = find_toolchain()
+    place_for_writes()
     if progress and not build_folder(toolchain).exists():
         progress("building the simulated GPU, once", None)
     built(toolchain)
+
+
+def compiler_caches() -> Path:
+    """Autotuning learns nothing true here, so its choices must never reach the caches of real runs."""
+    return built(find_toolchain()) / "caches"
 
 
 def simulator_environment(gpus: str, at_least: int = 1, may_outgrow: bool = False) -> dict[str, str]:
@@ -36,8 +44,7 @@ def simulator_environment(gpus: str, at_least: int = 1, may_outgrow: bool = Fals
         "OUTGROW": int(may_outgrow),
         "VALUES": folder / VALUES_LIBRARY,
     }
-    # Autotuning learns nothing true here, so its choices must never reach the caches of real runs.
-    caches = folder / "caches"
+    caches = compiler_caches()
     return {f"DIAG_SIMULATOR_{name}": str(value) for name, value in model.items()} | {
         "LD_PRELOAD": _before(library, "LD_PRELOAD"),
         "LD_LIBRARY_PATH": _before(str(folder), "LD_LIBRARY_PATH"),

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 
 from diag.errors import DiagError
+from diag.privacy import quoted
 from diag.recording.failures import Fault, fault_of
 from diag.recording.options import Options
-from diag.units import shorten
 
 MODEL_FILE_HINT = "For any other model, write a file with get_model() and get_inputs(), and give that as the target."
 
@@ -32,7 +32,7 @@ def loading(target: str) -> Iterator[None]:
         elif any(word in text for word in ("not a valid model identifier", "Repo id must", "Repository Not Found")):
             cause = "There is no such folder, and the hub has no such model (or you have no access to it)."
         else:
-            cause = shorten(text, 300)
+            cause = quoted(text, 300)
         raise DiagError(f"Cannot load {target}. {cause} {MODEL_FILE_HINT}") from None
 
 

@@ -10,9 +10,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from diag.errors import DiagError
+from diag.recording.hooks.thunder_repairs import disable_kv_cache
 from diag.recording.instruments.accelerator import synchronize
 from diag.recording.options import Options
-from diag.recording.probes.thunder_repairs import disable_kv_cache
 from diag.recording.targets.hub import MODEL_FILE_HINT, loading, where_to_initialise
 from diag.recording.targets.workload import Workload, seed_everything
 

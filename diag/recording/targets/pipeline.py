@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from diag.errors import DiagError, suggest
+from diag.recording.hooks.patching import replace
+from diag.recording.hooks.ranges import labelled
 from diag.recording.options import PIPELINES, Options
-from diag.recording.probes.patching import replace
-from diag.recording.probes.ranges import labelled
 from diag.recording.targets.hub import MODEL_FILE_HINT, loading, where_to_initialise
 from diag.recording.targets.workload import Workload, seed_everything
 from diag.trace import names

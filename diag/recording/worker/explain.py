@@ -8,7 +8,7 @@ from diag.gpus import is_simulated
 from diag.recording import locations
 from diag.recording.failures import Fault, fault_of, simulation_hint
 from diag.recording.instruments import accelerator
-from diag.recording.probes.dynamo import forget_compiled_code
+from diag.recording.observers.dynamo import forget_compiled_code
 from diag.recording.protocol import Failure, Stage
 from diag.recording.targets import load_target
 from diag.recording.worker.loop import Loop

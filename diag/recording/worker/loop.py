@@ -1,16 +1,16 @@
 """Runs a workload's steps."""
 
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from itertools import cycle, repeat
 from typing import Any
 
 import torch
 
-from diag.recording.instruments.accelerator import devices_in_use, is_asynchronous, own_sync, synchronize
-from diag.recording.probes.ranges import Range
+from diag.recording.instruments.accelerator import devices_in_use, is_asynchronous, synchronize
+from diag.recording.schedule.runner import Schedule
 from diag.recording.simulator.controls import mark_progress
-from diag.recording.targets.workload import Label, Workload
-from diag.trace import names
+from diag.recording.targets.workload import Workload
 
 
 class Loop:
@@ -22,9 +22,9 @@ class Loop:
         self.find_devices()
         self.cycle = len(workload.inputs)
         self.result: Any = None
-        self._sync_each_step = sync_each_step and is_asynchronous(device)
+        self.syncs_each_step = sync_each_step and is_asynchronous(device)
         self._mark_step = mark_step
-        self._position = 0
+        self._inputs = cycle(workload.inputs)
 
     def find_devices(self) -> None:
         """A step is over only when every device that it uses is done."""
@@ -35,34 +35,23 @@ class Loop:
 
     def run(self, steps: int) -> float:
         """Seconds for these steps, from an idle device to an idle device."""
-        step, model, devices = self.workload.step, self.workload.model, self.devices
-        batches, sync, mark = self._next_inputs(steps), self._sync_each_step, self._mark_step
+        synchronize(*self.devices)
+        began = time.perf_counter()
+        self._run(repeat(True, steps), lambda: synchronize(*self.devices) if self.syncs_each_step else None)
+        synchronize(*self.devices)
+        return time.perf_counter() - began
+
+    def take_turn(self, schedule: Schedule) -> None:
+        """Runs steps for as long as the schedule wants them."""
+        schedule.resume()
+        self._run(iter(lambda: schedule.steps_wanted, 0), schedule.step_ended)
+
+    def _run(self, steps: Iterable[object], after_step: Callable[[], None]) -> None:
+        step, model, mark = self.workload.step, self.workload.model, self._mark_step
+        mark_progress()
         with self.workload.grad_mode():
-            synchronize(*devices)
-            began = time.perf_counter()
-            for inputs in batches:
+            for _, inputs in zip(steps, self._inputs, strict=False):
                 if mark:
                     torch.compiler.cudagraph_mark_step_begin()
                 self.result = step(model, inputs)
-                if sync:
-                    synchronize(*devices)
-            synchronize(*devices)
-            return time.perf_counter() - began
-
-    def run_marked(self, steps: int, name: str = names.STEP, inside: Label = nullcontext) -> None:
-        """The same, with a range around each step and around each sync of ours."""
-        step, model, marker = self.workload.step, self.workload.model, Range(name)
-        with self.workload.grad_mode():
-            for inputs in self._next_inputs(steps):
-                with marker, inside():
-                    if self._mark_step:
-                        torch.compiler.cudagraph_mark_step_begin()
-                    self.result = step(model, inputs)
-                    if self._sync_each_step:
-                        own_sync(*self.devices)
-            own_sync(*self.devices)
-
-    def _next_inputs(self, steps: int) -> list[Any]:
-        mark_progress()
-        first, self._position = self._position, (self._position + steps) % self.cycle
-        return [self.workload.inputs[(first + i) % self.cycle] for i in range(steps)]
+                after_step()

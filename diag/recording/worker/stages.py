@@ -1,48 +1,53 @@
 """One backend under measurement, stage by stage, inside its worker."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import torch
 from torch.distributions import Distribution
 
-from diag import store
 from diag.evidence import Evidence, Phase, Probe, SignalKind
 from diag.gpus import is_simulated
 from diag.recording import fixes
 from diag.recording.backend_names import uses_cuda_graphs
 from diag.recording.backends.context import Context, apply_backend, require
 from diag.recording.backends.torch_compile import compile_forward
+from diag.recording.hooks.patching import replace
+from diag.recording.hooks.ranges import Range, nvtx_range
+from diag.recording.hooks.torch_internals import is_convolution, turn_off_graph_caches
 from diag.recording.instruments import accelerator, memory
-from diag.recording.instruments import profiler as profiling
-from diag.recording.instruments.host_watch import HostWatch
 from diag.recording.instruments.tensors import describe_shapes
-from diag.recording.instruments.work import describe_work
+from diag.recording.observers.dynamo import compile_cache_state, graphs_compiled
+from diag.recording.observers.graph_forecast import GraphForecast
+from diag.recording.observers.graph_manager import compile_with_graphs
+from diag.recording.observers.lines import find_mover
+from diag.recording.observers.observer_set import Observers
+from diag.recording.observers.overwrites import OverwriteWatch
+from diag.recording.observers.roots import RootWatch
 from diag.recording.options import Job
-from diag.recording.probes.dynamo import compile_cache_state, graphs_compiled
-from diag.recording.probes.graph_forecast import GraphForecast
-from diag.recording.probes.graph_manager import compile_with_graphs
-from diag.recording.probes.lines import find_mover
-from diag.recording.probes.overwrites import OverwriteWatch
-from diag.recording.probes.probe_set import Probes
-from diag.recording.probes.ranges import Range, forward_ranges, nvtx_range
-from diag.recording.probes.torch_internals import is_convolution, turn_off_graph_caches
 from diag.recording.protocol import Stage
 from diag.recording.recorder import Recorder
+from diag.recording.schedule.pace import Program
+from diag.recording.schedule.recording import Recording
+from diag.recording.schedule.runner import Pass, Schedule
+from diag.recording.schedule.sequences import MEASURING, UNDER_NSYS
+from diag.recording.schedule.timed_passes import OBSERVED_STEPS, observe_graphs
+from diag.recording.schedule.traced_passes import take_stacks, take_uncompiled_lines
 from diag.recording.simulator.controls import has_outgrown
 from diag.recording.targets import load_target
 from diag.recording.targets.workload import call_model
-from diag.recording.worker import outputs, timing
+from diag.recording.worker import outputs
 from diag.recording.worker.loop import Loop
-from diag.recording.worker.tracing import DISCARDED, TraceInTurns, steps_to_trace
+from diag.recording.worker.pace import WorkerPace
+from diag.recording.worker.quiet import wait_until_quiet
 from diag.results import Outputs
 from diag.trace import names
 
 SETTLING_CYCLES = 3  # a CUDA graph warms up, records, then replays
-OBSERVED_STEPS = 3
 MAX_RECOMPILING_CYCLES = 10  # past the default limit of 8
 
 
@@ -60,11 +65,10 @@ class BackendRun:
             predicts_graphs=job.check and not job.options.simulate,
         )
         self.recorder = Recorder(self.evidence)
-        self.probes = Probes(self.recorder)
-        self.forecast = GraphForecast(self.recorder, self.probes.stack) if self.evidence.predicts_graphs else None
+        self.observers = Observers(self.recorder)
+        self.forecast = GraphForecast(self.recorder, self.observers.stack) if self.evidence.predicts_graphs else None
         if job.check and job.options.simulate:
-            compile_with_graphs(self.probes.stack)
-        self.step_s = 0.0
+            compile_with_graphs(self.observers.stack)
         self._goes_quiet = True
 
     def perform(self, stage: Stage) -> None:
@@ -75,9 +79,8 @@ class BackendRun:
             Stage.CHECK_OUTPUTS: self.check_outputs,
             Stage.WARM_UP: self.warm_up,
             Stage.TIMED_ROUND: self.timed_round,
-            Stage.BEGIN_TRACE: self.begin_trace,
-            Stage.TRACE_TURN: self.trace_turn,
-            Stage.END_TRACE: self.end_trace,
+            Stage.END_TIMING: self.end_timing,
+            Stage.TRACE_TURN: self.take_turn,
             Stage.STACKS: self.stacks,
             Stage.FIND_HAZARDS: self.find_hazards,
             Stage.MARKED_STEPS: self.marked_steps,
@@ -120,11 +123,15 @@ class BackendRun:
         marks = self.options.mark_step or any(fixes.FIXES[name].marks_steps for name in self.job.fixes)
         self.loop = Loop(workload, self.device, self.options.sync == "step", marks)
         self.state = outputs.State(workload, workload.step is not call_model) if self._checks_outputs else None
-        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+        with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
             self.evidence.first_call_us = self.loop.run(1) * 1e6
             self.evidence.compile_cache = compile_cache_state()
             self.loop.run(self.loop.cycle - 1)
         self.loop.find_devices()
+        self.pace = WorkerPace(self.loop, self.evidence)
+        program = Program(workload.modules, lambda: self.loop.devices, self._labels)
+        self.recording = Recording(self.observers, program, self.pace, Path(self.job.folder))
+        self.recording.devices = self.loop.devices
 
     def _apply_backend(self) -> None:
         job, workload = self.job, self.workload
@@ -132,25 +139,25 @@ class BackendRun:
         exec("\n".join(fixes.setup_lines(job.backend, job.fixes)), scope)
         workload.model = scope["model"]
         overrides = fixes.compile_overrides(job.backend, job.fixes)
-        already_compiled = bool(self.probes.wrappers.wrappers)
+        already_compiled = bool(self.observers.wrappers.wrappers)
         if job.check and already_compiled and job.backend == "eager":
             return
         self.context.tolerance = max([0.0, *(fixes.FIXES[name].tolerance for name in job.fixes)])
         self.context.compile_arguments = overrides or {}
-        before = len(self.probes.wrappers.wrappers)
+        before = len(self.observers.wrappers.wrappers)
         apply_backend(job.backend, self.context)
-        if (job.check or overrides is not None) and len(self.probes.wrappers.wrappers) == before:
+        if (job.check or overrides is not None) and len(self.observers.wrappers.wrappers) == before:
             compile_forward(self.context, "compile", **overrides or {})
 
     def settle(self) -> None:
-        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+        with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
             self.loop.run((SETTLING_CYCLES - 1) * self.loop.cycle)
 
     def check_outputs(self) -> None:
         if self.state is None:
             self.evidence.outputs = None if self.job.has_others else Outputs(status="baseline")
             return
-        with self._phase(Phase.WARM_UP), self.probes.watching_graphs(self.evidence.on_gpu):
+        with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
             tolerance = max(self.context.tolerance, outputs.TF32_TOLERANCE if self._may_use_tf32() else 0)
             sample = outputs.take_sample(self.loop, self.state, self.options.seed, self.fingerprint, tolerance)
         self.state = None
@@ -165,106 +172,76 @@ class BackendRun:
 
     def warm_up(self) -> None:
         memory.release_free_memory()
+        self._schedule = Schedule(self.recording, UNDER_NSYS if self.job.under_nsys else MEASURING)
         with self._phase(Phase.WARM_UP):
-            self.step_s, self.evidence.steady = timing.warm_up(self.loop)
-        self._host_watch = HostWatch(self.workload.modules(), self.device)
-        self.evidence.host_log = self._host_watch.log
-        self.evidence.steps_per_round = timing.steps_per_round(self.loop, self.step_s)
-        memory.reset_peak_memory(*self.loop.devices)  # compiling and the output check are not the workload's
-        self._describe()
+            self.loop.take_turn(self._schedule)
 
     def timed_round(self) -> None:
-        with self._phase(Phase.TIMED), self._host_watch.watching():
-            step_us, steps = timing.timed_round(self.loop, self.step_s)
-        self.evidence.rounds_us.append(step_us)
-        self.evidence.timed_steps += steps
-        self._end_turn()
+        self.pace.is_asked_for_round = True
+        with self._phase(Phase.TIMED):
+            self.take_turn()
 
-    def _end_turn(self) -> None:
-        self._goes_quiet = self._goes_quiet and timing.wait_until_quiet()
+    def take_turn(self) -> None:
+        self.loop.take_turn(self._schedule)
+        self._goes_quiet = self._goes_quiet and wait_until_quiet()
 
-    def begin_trace(self) -> None:
+    def end_timing(self) -> None:
+        self.loop.take_turn(self._schedule)
+        self._check_fit()
+        if not (is_simulated(self.evidence.device) or self.job.under_nsys):  # rates and latencies need kernel times
+            with self._phase(Phase.TRACED), self.workload.grad_mode():
+                self.evidence.metrics = self.workload.measure()
+            self.evidence.work_per_step = self.workload.work_per_step
+
+    def _check_fit(self) -> None:
         evidence = self.evidence
-        self._note_peak_memory()
-        self.observe_graphs()
-        if not is_simulated(evidence.device):  # rates and latencies need kernel times
-            with self.workload.grad_mode():
-                evidence.metrics, evidence.work_per_step = self.workload.measure(), self.workload.work_per_step
-        self.recorder.phase = Phase.TRACED
-        self._tracing = TraceInTurns(self.loop, self.step_s, lambda: self._labelled(with_lines=False))
-
-    def trace_turn(self) -> None:
-        self._tracing.take_turn()
-        self._end_turn()
-
-    def end_trace(self) -> None:
-        self._tracing.save(Path(self.job.folder, store.TRACE))
-        self.evidence.trace, self.evidence.turns = store.TRACE, self._tracing.turns
-
-    def _note_peak_memory(self) -> None:
-        evidence = self.evidence
-        evidence.peak_memory_bytes = memory.peak_memory(self.loop.devices, self.probes)
         evidence.fits = not has_outgrown() if is_simulated(evidence.device) else None
         if evidence.fits is False:
             reserved = max(map(torch.cuda.max_memory_reserved, self.loop.devices))
-            fits_by_count = (evidence.peak_memory_bytes or 0) < torch.cuda.get_device_properties(
-                self.device
-            ).total_memory
+            capacity = torch.cuda.get_device_properties(self.device).total_memory
+            fits_by_count = (evidence.peak_memory_bytes or 0) < capacity
             needed = reserved if fits_by_count else evidence.peak_memory_bytes  # the allocator's blocks leave gaps
             evidence.status, evidence.error = "failed", accelerator.does_not_fit(self.device, needed)
 
-    def observe_graphs(self) -> None:
-        if self.evidence.on_gpu or self.probes.graphs.reached_manager:
-            self.evidence.observed_steps = self.loop.whole_cycles(OBSERVED_STEPS)
-            with self._phase(Phase.OBSERVED), self.probes.graphs.watching():
-                self.loop.run(self.evidence.observed_steps)
-
     def stacks(self) -> None:
-        self.recorder.phase = Phase.TRACED
-        profiler = profiling.new_profiler(self.device, with_stack=True)
-        with profiler, self._labelled(with_lines=True), Range(names.PHASE_PREFIX + "stacks"):
-            # Two steps show what grows from one to the next.
-            self.loop.run_marked(self.loop.whole_cycles(2 if 0 < self.step_s < timing.LONG_STEP_S else 1))
-        profiling.save_trace(profiler, Path(self.job.folder, store.STACKS))
-        if not self.job.check:
-            describe_work(self.probes, self.workload.modules(), self.device)
-        self.evidence.stacks = store.STACKS
-        if graphs_compiled() and (self.job.check or is_simulated(self.evidence.device)):
-            self._uncompiled_stacks()
+        self._run_to_its_end(self._schedule)
+        self.recording.describe_work()
+        if is_simulated(self.evidence.device):
+            self._uncompiled_lines()
 
-    def _uncompiled_stacks(self) -> None:
-        """A compiled graph has no lines inside it. Its syncs and copies get theirs from an eager pass."""
+    def marked_steps(self) -> None:
+        self.end_timing()
+        self._run_to_its_end(self._schedule)
+
+    def run_passes(self, passes: Sequence[Pass]) -> None:
+        self._run_to_its_end(Schedule(self.recording, passes))
+
+    def _run_to_its_end(self, schedule: Schedule) -> None:
+        with closing(schedule):
+            while not schedule.is_finished:
+                self.loop.take_turn(schedule)
+
+    def _uncompiled_lines(self) -> None:
+        if not graphs_compiled():
+            return
         try:
-            with (
-                profiling.new_profiler(self.device) as profiler,
-                self.probes.lines_without_compiler(self._validates_args),
-            ):
-                self.loop.run_marked(self.loop.cycle)
+            with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
+                replace(stack, Distribution, "_validate_args", self._validates_args)
+                self.run_passes([take_uncompiled_lines])
         except Exception:  # some code runs only when compiled, or has no room otherwise
             traceback.print_exc()
-            return
-        profiling.save_trace(profiler, Path(self.job.folder, store.EAGER_STACKS))
-        self.evidence.eager_stacks = store.EAGER_STACKS
 
     @contextmanager
-    def _labelled(self, with_lines: bool) -> Iterator[None]:
+    def _labels(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(Range(names.BACKEND_PREFIX + names.safe(self.job.name)))
             if self.workload.generates:
-                stack.enter_context(forward_ranges(self.workload.model))
+                roots = RootWatch(self.recorder, stack, self.observers.wrappers)
+                roots.follow(self.workload.model)
+                stack.enter_context(roots.forward_ranges())
             for label in self.workload.labels:
                 stack.enter_context(label())
-            stack.enter_context(self.probes.labels(with_lines))
             yield
-
-    def marked_steps(self) -> None:
-        """For nsys, which records only inside the capture range. torch.profiler stays off."""
-        self._note_peak_memory()
-        self.observe_graphs()
-        self.recorder.phase = Phase.TRACED
-        with nvtx_range(names.CAPTURE), self._labelled(with_lines=False):
-            self.loop.run_marked(1, DISCARDED)
-            self.loop.run_marked(steps_to_trace(self.loop, self.step_s))
 
     def find_hazards(self) -> None:
         loop = self.loop
@@ -277,9 +254,11 @@ class BackendRun:
         else:
             self.settle()
             memory.reset_peak_memory(*loop.devices)
-            self.observe_graphs()
-            self._note_peak_memory()
-        self.stacks()
+            self.run_passes([observe_graphs])
+            self.evidence.peak_memory_bytes = memory.peak_memory(loop.devices)
+            self._check_fit()
+        self.run_passes([partial(take_stacks, watches_graphs=False)])
+        self._uncompiled_lines()
         self._run_out_recompiles()
         if self.forecast:
             self._look_for_overwrites(self.forecast.overwrites)
@@ -313,10 +292,11 @@ class BackendRun:
         moved = [signal for signal in self.recorder.saw(SignalKind.RERECORD) if signal.static_input_moved]
         if moved:
             with self.recorder.probing(Probe.MOVED_PARAMETERS):
-                if mover := find_mover(self.workload.modules(), lambda: self.loop.run(self.loop.cycle)):
+                run_step, on_error = partial(self.loop.run, self.loop.cycle), self.recorder.on_error(Probe.SOURCE_LINES)
+                if mover := find_mover(self.workload.modules(), run_step, on_error):
                     for signal in moved:
                         signal.at, signal.text = mover[0], f"{mover[1]} gets a new address here"
-        self.probes.report()
+        self.observers.report()
         for check in self.context.afterwards:
             check()
         self._describe()

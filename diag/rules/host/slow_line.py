@@ -75,7 +75,7 @@ def find(data: RunData) -> Verdicts:
         return
     if steps.view.is_asynchronous:
         yield from _gaps(steps, _least_us(data))
-    if data.evidence.host_log and data.evidence.whole_steps:  # the loop ended before its steps with stacks
+    if data.evidence.host_log and data.evidence.is_script:  # it has no steps with stacks
         yield from _sampled(data, data.evidence.host_log)
 
 

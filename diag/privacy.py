@@ -1,0 +1,90 @@
+"""Keeps the values of arguments and environment variables, and the secrets in URLs, out of what diag saves."""
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from diag.units import shorten
+
+HIDDEN = "<hidden>"
+# A shorter value cannot be told from the ordinary words and numbers of a message.
+SHORTEST_SECRET, SHORTEST_ARGUMENT, SHORTEST_VARIABLE = 4, 6, 8
+SHORTEST_TOKEN = 16  # only a value this long is hidden in source code, where a model's name is no leak
+_SECRET_NAME = re.compile(
+    r"(?<![a-z])(token|secret|pass(word|wd|phrase)?|(api)?key|auth|credentials?|cookie|dsn|webhook)(?![a-z])", re.I
+)
+_OPTION = re.compile(r"--[A-Za-z][\w.-]*(=|$)|-[A-Za-z]|[+~]{0,2}[a-z_][a-z_\d.]*=(?=[^=])|--$")
+_SEPARATORS = re.compile(r"""[\s,;:="'{}\[\]&@]+""")
+_URL = re.compile(r"(?<=\w://)(?:([^\s/\"'<>]+)@)?([^\s?#\"'<>]*)([?#][^\s\"'<>]+)?")
+_LONG_PATH_PART = re.compile(r"(?<=[/:])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{20,}")  # as a webhook's token is
+_arguments: list[str] = []
+
+
+def keep_private(arguments: Sequence[str]) -> None:
+    """Names the arguments of the user's program, whose values `redact` then hides."""
+    _arguments[:] = arguments
+
+
+def without_values(arguments: Sequence[str]) -> list[str]:
+    """The names of the options, with a mark in place of each value."""
+    return [name + (HIDDEN if value else "") for name, value in map(_name_and_value, arguments)]
+
+
+def without_url_secrets(text: str) -> str:
+    def hide(url: re.Match[str]) -> str:
+        login, place, query = url.groups()
+        return (
+            (f"{HIDDEN}@" if login else "") + _LONG_PATH_PART.sub(HIDDEN, place) + (query[0] + HIDDEN if query else "")
+        )
+
+    return _URL.sub(hide, text) if "://" in text else text
+
+
+def redact(text: str, is_source: bool = False) -> str:
+    """For text that the user's program or its libraries wrote, and that diag quotes."""
+    variables = tuple((name, os.environ.get(name, "")) for name in list(os.environ))
+    values = _private_values(tuple(_arguments), variables, is_source)
+    return without_url_secrets(values.sub(HIDDEN, text) if values else text)
+
+
+def quoted(text: str, width: int) -> str:
+    """Redacted before it is cut, since half a secret would no longer be recognised."""
+    return shorten(redact(text), width)
+
+
+def _name_and_value(argument: str) -> tuple[str, str]:
+    name = found[0] if (found := _OPTION.match(argument)) else ""
+    return name, argument[len(name) :]
+
+
+@lru_cache(maxsize=4)
+def _private_values(
+    arguments: tuple[str, ...], variables: tuple[tuple[str, str], ...], is_source: bool
+) -> re.Pattern[str] | None:
+    named = [(name, value, SHORTEST_VARIABLE) for name, value in variables]
+    named += [(name, value, SHORTEST_ARGUMENT) for name, value in _named_values(arguments)]
+    # Findings and tracebacks name source files, so the folders of the code are never hidden.
+    code = "\n".join((sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), __file__, *sys.path, *_own_folder()))
+    values = set()
+    for name, value, usual in named:
+        shortest = SHORTEST_SECRET if _SECRET_NAME.search(name) else SHORTEST_TOKEN if is_source else usual
+        parts = [part for part in _SEPARATORS.split(value) if len(part) >= max(shortest, SHORTEST_VARIABLE)]
+        values |= {each for each in (value, *parts) if len(each) >= shortest and each.rstrip("/") not in code}
+    return re.compile("|".join(map(re.escape, sorted(values, key=len, reverse=True)))) if values else None
+
+
+def _named_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for before, argument in zip(("", *arguments), arguments, strict=False):
+        name, value = _name_and_value(argument)
+        if value:
+            yield name or before, value
+
+
+def _own_folder() -> list[str]:
+    try:
+        return [os.getcwd()]
+    except OSError:  # the script has deleted it
+        return []

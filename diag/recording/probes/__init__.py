@@ -1,1 +1,0 @@
-"""All contact with private parts of torch, with their version differences."""

@@ -1,0 +1,87 @@
+"""The passes that run with no profiler: warming up, timing, and watching CUDA graphs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from diag.evidence import Phase
+from diag.recording import locations
+from diag.recording.instruments import accelerator, memory
+from diag.recording.observers.dynamo import compile_cache_state
+from diag.recording.observers.host import HostWatch
+from diag.recording.observers.stack_samples import sampling_stacks
+from diag.recording.schedule.recording import Recording
+from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for
+
+OBSERVED_STEPS = 3
+
+
+def warm_up(recording: Recording) -> Waiting[None]:
+    evidence, pace = recording.evidence, recording.pace
+    recording.recorder.phase, step_times_s = Phase.WARM_UP, list[float]()
+    with recording.observers.graphs.watching():
+        for steps in pace.warm_up(step_times_s):
+            step_times_s.append((yield from timed_round(recording, steps))[0] / 1e6)
+    recording.devices = recording.program.devices()
+    accelerator.describe(evidence, recording.devices[0])
+    evidence.compile_cache = evidence.compile_cache or compile_cache_state()
+    if not evidence.model_at.file:
+        evidence.model_at = locations.defined_at(*recording.program.modules())
+    if pace.drives_steps or not evidence.on_gpu:  # a GPU's counter is a script's own to read
+        memory.reset_peak_memory(*recording.devices)
+
+
+def time_steps(recording: Recording) -> Waiting[None]:
+    evidence, pace, loaders = recording.evidence, recording.pace, recording.observers.loaders
+    host = HostWatch(recording.recorder, recording.program.modules(), recording.devices[0])
+    while pace.wants_timed_turn():
+        recording.recorder.phase, evidence.host_log, iterators = Phase.TIMED, host.log, loaders.iterators_made
+        with ExitStack() as watching:
+            if not pace.drives_steps:  # diag's own steps are all alike
+                watching.enter_context(sampling_stacks(recording.recorder, host))
+            watching.enter_context(host.watching())
+            evidence.timed_steps += len((yield from wait_for(pace.settling_steps())))
+            for steps in pace.timed_rounds():
+                step_us, kinds = yield from timed_round(recording, steps, None if pace.drives_steps else host.end_step)
+                _keep_round(recording, step_us, kinds)
+        host.log.new_iterators += loaders.iterators_made - iterators
+        yield TURN_OVER
+    evidence.peak_memory_bytes = memory.peak_memory(recording.devices)
+
+
+def timed_round(
+    recording: Recording, steps: int, after_step: Callable[[str], None] | None = None
+) -> Waiting[tuple[float, list[str]]]:
+    """Microseconds per step, from an idle device to an idle device, and the steps' kinds."""
+    devices, kinds = recording.devices, []
+    if recording.pace.syncs_each_step:
+        after_step = lambda kind: accelerator.synchronize(*devices)  # noqa: E731
+    accelerator.synchronize(*devices)
+    began = time.perf_counter()
+    if after_step is None:
+        kinds = yield steps
+    else:
+        for _ in range(steps):
+            kinds += yield 1
+            after_step(kinds[-1])
+    accelerator.synchronize(*devices)
+    return (time.perf_counter() - began) / steps * 1e6, kinds
+
+
+def _keep_round(recording: Recording, step_us: float, kinds: list[str]) -> None:
+    evidence = recording.evidence
+    if len(set(kinds)) == 1:  # the mean of a mixed round is a time that no step has
+        evidence.rounds_us.append(step_us)
+        evidence.round_kinds.append(kinds[0])
+    evidence.timed_steps += len(kinds)
+    evidence.kind_counts = dict(Counter(evidence.kind_counts) + Counter(kinds))
+
+
+def observe_graphs(recording: Recording) -> Waiting[None]:
+    """Where no pass with stacks does so."""
+    evidence, graphs = recording.evidence, recording.observers.graphs
+    if evidence.on_gpu or graphs.reached_manager:
+        recording.recorder.phase = Phase.OBSERVED
+        with graphs.watching():
+            evidence.observed_steps = len((yield -(-OBSERVED_STEPS // evidence.cycle) * evidence.cycle))

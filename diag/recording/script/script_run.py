@@ -1,0 +1,241 @@
+"""The driver for a loop that somebody else runs. It is told where each step ends, and keeps diag's faults from it."""
+
+import dataclasses
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from diag import store
+from diag.errors import DiagError
+from diag.evidence import Evidence, Phase, Probe
+from diag.gpus import is_simulated
+from diag.privacy import redact
+from diag.recording import locations
+from diag.recording.failures import Fault, fault_of, simulation_hint
+from diag.recording.hooks.torch_internals import is_in_backward
+from diag.recording.instruments import accelerator
+from diag.recording.launchers import rank_and_world
+from diag.recording.observers.observer_set import Observers
+from diag.recording.observers.other_profilers import before_any_profiler
+from diag.recording.observers.roots import RootWatch
+from diag.recording.plan import CUPTI_STAYS, StepPlan
+from diag.recording.recorder import Recorder, is_from_signal_handler
+from diag.recording.schedule.pace import Program
+from diag.recording.schedule.recording import Recording
+from diag.recording.schedule.runner import STEP, Schedule
+from diag.recording.schedule.sequences import MEASURING
+from diag.recording.script.pace import ScriptPace
+from diag.recording.simulator.controls import mark_progress
+from diag.results import Setting
+
+_BUSY_WAIT_S = 60.0  # for another thread that is saving a trace
+_OWN_PROFILER = (
+    "The script runs a profiler of its own, and only one can run at a time, so diag stopped measuring. "
+    "Turn that profiler off, or give its trace to `diag analyze`."
+)
+_MANY_THREADS = (
+    "The steps end on several threads, or inside the backward pass, and torch's profiler follows only one thread. "
+    "So diag timed the steps and stopped tracing them."
+)
+
+
+class ScriptRun:
+    def __init__(
+        self, evidence_folder: Path, plan: StepPlan, name: str, options: dict[str, Setting] | None = None
+    ) -> None:
+        job = rank_and_world()
+        self.evidence_folder, self.plan = evidence_folder, plan
+        self.evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
+        self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.sync, **(options or {})}
+        self.recorder = Recorder(self.evidence)
+        self.observers = Observers(self.recorder)
+        self.roots = RootWatch(self.recorder, self.observers.stack, self.observers.wrappers, self.give_up)
+        self.keeps_discovering = False  # where the script builds a model for each step
+        self.done = False
+        self._lock = threading.RLock()
+        self._is_busy = False
+        before_any_profiler(self.recorder, self.observers.stack, partial(self.close, _OWN_PROFILER))
+        if hasattr(os, "register_at_fork"):  # it keeps the callback for ever
+            os.register_at_fork(after_in_child=partial(_leave_forked_child, weakref.ref(self)))
+        self._begin()
+
+    def restart(self) -> None:
+        """What was taken for steps was not."""
+        self._exclusively(self._restart)
+
+    def step(self, kind: str = STEP, is_extra: bool = False) -> None:
+        if not (self.done or self.observers.captures.is_capturing()):  # while a CUDA graph is recorded nothing runs
+            self._exclusively(partial(self._step, kind, is_extra))
+
+    def _exclusively(self, action: Callable[[], None]) -> None:
+        """A step that ends while diag is dealing with another, on some thread or in a signal handler, is left out."""
+        if not self._lock.acquire(blocking=False):
+            return
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            if not (was_busy or self.done):
+                action()
+        except Exception as error:
+            self.give_up(error)
+        except BaseException:  # Ctrl-C
+            self.close()
+            raise
+        finally:
+            self._is_busy = was_busy
+            self._lock.release()
+
+    def _begin(self) -> None:
+        self.pace, self._threads = ScriptPace(self.plan, self.evidence), set[int]()
+        program = Program(self.roots.modules, self._devices, self.roots.forward_ranges)
+        self._recording = Recording(self.observers, program, self.pace, self.evidence_folder)
+        self._schedule = Schedule(self._recording, MEASURING)
+        self.roots.discover()
+        self._schedule.resume()
+
+    def _restart(self) -> None:
+        self._schedule.close()
+        evidence = self.evidence
+        evidence.rounds_us, evidence.timed_steps, evidence.host_log, evidence.trace = [], 0, None, None
+        evidence.round_kinds, evidence.traced_kinds, evidence.stack_kinds, evidence.kind_counts = [], [], [], {}
+        self._begin()
+
+    def _devices(self) -> list[torch.device]:
+        self.roots.discover(self.keeps_discovering)
+        return accelerator.devices_in_use()
+
+    def _step(self, kind: str, is_extra: bool) -> None:
+        mark_progress()
+        if not self._follow_thread():
+            return
+        self.pace.count_step(kind, is_extra)
+        self._schedule.step_ended(kind)
+        while not (self._schedule.steps_wanted or self._schedule.is_finished):
+            self.save()  # between turns, in case the script is killed
+            self._schedule.resume()
+        if self._schedule.is_finished:
+            self.close()
+
+    def _follow_thread(self) -> bool:
+        """Whether the schedule can go on from here. While the profiler runs, it can only on the profiler's thread."""
+        if self.recorder.phase == Phase.WARM_UP:
+            self._threads.clear()
+        self._threads.add(threading.get_native_id())
+        if (len(self._threads) == 1 and not is_in_backward()) or self.recorder.phase == Phase.WARM_UP:
+            return True
+        self._recording.stop_tracing(_MANY_THREADS, wait=False)
+        return not (self._recording.tracing and self._recording.tracing.is_open)
+
+    def give_up(self, error: Exception) -> None:
+        """No fault of diag's may reach the script."""
+        if is_from_signal_handler(error):
+            self.close()
+            raise error
+        self.close(_said_at_once(error))
+
+    def slows_what_follows(self) -> bool:
+        has_traced_cuda = self._recording.tracing is not None and self._recording.devices[0].type == "cuda"
+        return has_traced_cuda and not is_simulated(self.evidence.device) and os.environ.get("TEARDOWN_CUPTI") != "1"
+
+    def explain(self, error: BaseException) -> None:
+        """Adds what the script's own traceback cannot say. Call it after close()."""
+        if not self.evidence.options.get("simulate"):
+            if fault_of(error) == Fault.NO_CUDA:
+                self.recorder.warn("The script asks for CUDA, and there is no GPU here. Add --simulate a100.")
+            return self.save()
+        is_full = fault_of(error) == Fault.OUT_OF_MEMORY and not isinstance(error, MemoryError)
+        self.evidence.fits = False if is_full else None
+        hint = accelerator.does_not_fit(torch.device("cuda")) if is_full else simulation_hint(error)
+        self.recorder.warn(f"{locations.describe(error)}\n{hint}".strip())
+        self.save()
+
+    def close(self, why: str | None = None) -> None:
+        """Removes every hook and saves what there is."""
+        if self.done or not self._lock.acquire(timeout=_BUSY_WAIT_S):
+            return
+        try:
+            if not self.done:
+                self.done = True
+                self._conclude(self._remove_hooks() or why)
+        finally:
+            self._lock.release()
+
+    def _remove_hooks(self) -> str | None:
+        """What went wrong, if anything did."""
+        has_finished = self._schedule.is_finished
+        try:
+            with self.observers.stack:
+                self._schedule.close()
+                self._describe()
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            return _said_at_once(error)
+        finally:
+            self._has_finished = has_finished
+        return None
+
+    def _describe(self) -> None:
+        evidence = self.evidence
+        if not evidence.is_live:  # the script has not finished warming up
+            accelerator.describe(evidence, accelerator.devices_in_use()[0])
+        if self.slows_what_follows():
+            evidence.notes.append(CUPTI_STAYS)
+        if self.pace.steps_seen:
+            self.observers.report()
+        if evidence.trace:
+            with self.recorder.probing(Probe.MEMORY):
+                self._recording.describe_work()
+
+    def _conclude(self, why: str | None) -> None:
+        evidence = self.evidence
+        if why is None and not self._has_finished and not evidence.stacks and self._recording.is_traceable:
+            why = _too_soon(self.pace.steps_seen, self.plan)
+        if evidence.rounds_us or evidence.trace:
+            evidence.warnings += [why] if why else []
+        else:
+            evidence.status, evidence.error = "failed", why or " ".join(evidence.warnings)
+        self.save()
+
+    def save(self) -> None:
+        try:
+            store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
+        except DiagError as error:
+            if not self.done:
+                raise
+            _said_at_once(error)
+
+    def leave_forked_child(self) -> None:
+        if not self.done:
+            self.done = True
+            with self.observers.stack, suppress(ValueError):  # another thread was inside the schedule at the fork
+                self._schedule.close()
+
+
+def _leave_forked_child(run: "weakref.ref[ScriptRun]") -> None:
+    if living := run():
+        living.leave_forked_child()
+
+
+def _said_at_once(error: Exception) -> str:
+    """The report comes only when the script ends, if it can be written at all."""
+    cause = str(error) if isinstance(error, DiagError) else redact(repr(error))
+    why = f"diag stopped measuring, and the script goes on: {cause}"
+    with suppress(OSError, ValueError):
+        print(why, file=sys.stderr)
+    return why
+
+
+def _too_soon(seen: int, plan: StepPlan) -> str:
+    if not seen:
+        return "No step was seen. Name the module class or function that makes one with --step, or call run.step()."
+    return (
+        f"The loop ended after {seen} of the {max(plan.total, seen + 1)} steps that diag needs. "
+        "Run it for longer, or lower --warmup, --timed and --traced."
+    )

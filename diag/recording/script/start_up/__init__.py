@@ -1,0 +1,1 @@
+"""The only folder that `diag run` puts on the script's PYTHONPATH."""
