@@ -86,12 +86,13 @@ _PEAKS: dict[str, tuple[float | None, ...]] = {
     r"RTX 5090$": (None, 104.8, 104.8, 209.5, 209.5, 419, 1792),
     r"MI300X": (163.4, 163.4, 653.7, 1307.4, 1307.4, 2614.9, 5300),
 }
+_SLICE = re.compile(r"MIG|^GRID |-\d+[ABCQ]\b")  # of a card: MIG's, or a virtual GPU such as A10-4Q
 
 
 def published_peaks(device_name: str | None) -> Peaks:
     """Empty for a device that is not in the table, and for a slice of one."""
     name = (device_name or "").removesuffix(SIMULATED_MARK)
-    row = next((row for pattern, row in _PEAKS.items() if re.search(pattern, name) and "MIG" not in name), ())
+    row = next((row for pattern, row in _PEAKS.items() if re.search(pattern, name) and not _SLICE.search(name)), ())
     return {key: _in_base_units(key, rate) for key, rate in zip(PEAK_NAMES, row, strict=False) if rate}
 
 

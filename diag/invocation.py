@@ -18,6 +18,11 @@ def hide_last_arguments(count: int) -> None:
     _COMMAND_LINE.set((*words[:kept], *without_values(words[kept:])))
 
 
+def hide_values_of(passed_on: list[str]) -> None:
+    """Of the words that go to another tool, wherever they stand. nsys's --env-var takes variables."""
+    _COMMAND_LINE.set(tuple(without_values([word])[0] if word in passed_on else word for word in command_line()))
+
+
 def command_line() -> list[str]:
     """Empty for a call of the Python API."""
     return list(_COMMAND_LINE.get())

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -29,6 +30,7 @@ LOG = "worker.log"
 TRACE = "trace.json.gz"
 STACKS = "stacks.json.gz"
 EAGER_STACKS = "eager-stacks.json.gz"
+IMPORTS = "imports.json.gz"
 EVIDENCE_FOLDERS = "runs"
 DEFAULT_ROOT = Path("diag-runs")
 _OURS = (RESULTS, MANIFEST, TIMELINES, REPORT_PAGE, REPORT_MARKDOWN, EVIDENCE_FOLDERS)
@@ -38,6 +40,20 @@ T = TypeVar("T")
 
 def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_+.-]+", "-", text).strip("-.")[:60] or "run"
+
+
+def distinct_slugs(texts: Iterable[str]) -> list[str]:
+    """One for each text. No two are alike, even on a file system that ignores case."""
+    taken: dict[str, str] = {}
+    for plain in map(slug, texts):
+        name = next(name for n in count(1) if (name := plain if n == 1 else f"{plain}-{n}").lower() not in taken)
+        taken[name.lower()] = name
+    return list(taken.values())
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diag")
+    return Path(os.environ.get("DIAG_CACHE") or usual).absolute()
 
 
 def now() -> str:

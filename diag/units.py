@@ -3,6 +3,7 @@
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOG_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(vso)?\[)", re.MULTILINE)
 
 
 def duration(us: float | None, signed: bool = False) -> str:
@@ -36,6 +37,11 @@ def size(n_bytes: float | None) -> str:
 def printable(text: str) -> str:
     """Replace control characters, with which a name in a trace could drive the terminal."""
     return _CONTROL.sub("\ufffd", text)
+
+
+def for_log(text: str) -> str:
+    """Printable, and with no line that a CI runner would obey, such as `::error::` or `##[error]`."""
+    return _LOG_COMMAND.sub(r"\g<0>\\", printable(text))
 
 
 def one_line(name: str) -> str:

@@ -125,10 +125,14 @@ def test_ranks_with_no_word_of_their_job_do_not_join_a_partial_one():
 def test_looking_at_the_stack_does_not_disturb_code_that_keeps_guards_in_locals(monkeypatch):
     import torch
 
-    from diag.recording.instruments import host_watch
+    from diag.evidence import Evidence
+    from diag.recording.observers import stack_samples
+    from diag.recording.observers.host import HostWatch
+    from diag.recording.recorder import Recorder
 
-    monkeypatch.setattr(host_watch, "_LOOK_EVERY_S", 0.0002)
-    watch, values = host_watch.HostWatch([], torch.device("cpu")), torch.randn(30, 30)
-    with watch.sampling_long_steps():
+    monkeypatch.setattr(stack_samples, "_LOOK_EVERY_S", 0.0002)
+    recorder = Recorder(Evidence(name="run"))
+    watch, values = HostWatch(recorder, [], torch.device("cpu")), torch.randn(30, 30)
+    with stack_samples.sampling_stacks(recorder, watch):
         while len(watch.log.samples) < 100:
             assert str(values).startswith("tensor(")

@@ -132,7 +132,8 @@ def test_one_evaluation_pass_stays_out_of_the_typical_step_despite_jitter():
 @pytest.mark.parametrize("is_script", [True, False])
 def test_a_scripts_traced_steps_unlike_its_timed_ones_predict_nothing(median_us, unlike, is_script):
     steps = host_bound().steps()
-    run = diagnose_run(Evidence(name="eager", rounds_us=[median_us] * 6, whole_steps=6 * is_script), steps)
+    recorded = {"device": "GPU", "backend": None if is_script else "eager", "whole_steps": 6}
+    run = diagnose_run(Evidence(name="eager", rounds_us=[median_us] * 6, **recorded), steps)
     assert bool(run.warnings) == (not run.predictions) == (unlike and is_script)
 
 

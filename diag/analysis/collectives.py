@@ -17,7 +17,7 @@ _KINDS = {
     "reduce_scatter": r"reduce_?scatter",
     "all_reduce": r"all_?reduce|cross_device_reduce",
     "all_gather": r"all_?gather",
-    "all_to_all": r"all_?to_?all|deep_ep",
+    "all_to_all": r"all_?to_?all|deep_ep|dpsk::ep::",
     "broadcast": r"broadcast",
     "send_recv": r"send|recv",
     "barrier": r"barrier",

@@ -12,6 +12,7 @@ from diag.analysis.windows import StepChoice
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
+from diag.diagnose.trace_files import saved_run_in
 from diag.diagnose.traces import Progress, diagnose_traces, make_names_distinct
 from diag.errors import DiagError
 from diag.gates import enforce
@@ -20,7 +21,7 @@ from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.rules.catalogue import known_codes
 from diag.store import PathLike
-from diag.trace.archives import unpacked
+from diag.trace.archives import Unpack, unpacking
 from diag.units import one_line, plural
 
 
@@ -77,20 +78,35 @@ def analyze(
     return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
 
 
-def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None) -> Results:
-    path = paths[0]
-    if len(paths) > 1 or not _is_saved_run(path):
-        if saved := next(filter(_is_saved_run, paths), None):
-            raise DiagError(f"{saved} is a saved run. Analyse it alone, or use `diag compare`.")
-        with unpacked(paths) as files:
-            results = diagnose_traces(files, options, progress)
-        results.target = one_line(", ".join(map(str, paths)))
-        for run in (run for run in results.runs if run.trace and not Path(run.trace).exists()):
-            run.trace = None
-        return results
+def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None, as_saved: bool = False) -> Results:
+    """With `as_saved`, a saved run's results are taken as they are, unless other steps are asked for."""
+    with unpacking() as unpack:
+        opened = [_opened(path, unpack) for path in paths]
+        saved = [given for given, path in zip(paths, opened, strict=True) if _is_saved_run(path)]
+        if saved and len(paths) > 1:
+            raise DiagError(f"{saved[0]} is a saved run. Analyse it alone, or use `diag compare`.")
+        if saved:
+            results = _diagnose_saved(opened[0], options, progress, as_saved)
+        else:
+            results = diagnose_traces(opened, options, progress)
+            results.target = one_line(", ".join(map(str, paths)))
+    for run in results.runs:
+        is_gone = run.trace and (opened != paths or not saved) and not Path(run.trace).exists()
+        run.trace = None if is_gone else run.trace
+    return results
+
+
+def _opened(path: Path, unpack: Unpack) -> Path:
+    folder = unpack(path)
+    return (saved_run_in(folder, path) if folder != path else None) or folder
+
+
+def _diagnose_saved(path: Path, options: ReadOptions, progress: Progress | None, as_saved: bool) -> Results:
     folder = path if path.is_dir() else path.parent
     if not path.is_dir() or (folder / store.RESULTS).exists():
-        store.load_results(path)  # a newer or damaged file is refused, and not quietly replaced
+        saved = store.load_results(path)  # a newer or damaged file is refused, and not quietly replaced
+        if as_saved and options.choices == (StepChoice(),):
+            return _with_absolute_traces(saved, folder)
     if (folder / store.MANIFEST).exists() and (path.is_dir() or path.name == store.RESULTS):
         if len(options.choices) > 1:
             raise DiagError("Ranges are compared within one trace. Give the trace file, not the run folder.")
@@ -141,7 +157,7 @@ def compare(
     store.check_free(out)
     options = ReadOptions(step_choices(step, steps, window), nsys)
     paths = [_path(baseline), _path(candidate)]
-    before, after = (_side(path, options, progress) for path in paths)
+    before, after = (_diagnose([path], options, progress, as_saved=True).runs for path in paths)
     pairs, notes = _pairs(before, after)
     added = [run for run in after if not any(run is paired for _, paired in pairs)]  # gates judge these too
     aligned = [_aligned(pair, options) for pair in pairs]
@@ -173,13 +189,6 @@ def compare(
             else "One side has no time to compare."
         )
     return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
-
-
-def _side(path: Path, options: ReadOptions, progress: Progress | None) -> list[Run]:
-    saved = (path / store.RESULTS).exists() if path.is_dir() else store.is_results_file(path)
-    if saved and options.choices == (StepChoice(),):
-        return _with_absolute_traces(store.load_results(path), path if path.is_dir() else path.parent).runs
-    return _diagnose([path], options, progress).runs
 
 
 def _pairs(before: list[Run], after: list[Run]) -> tuple[list[tuple[Run, Run]], list[str]]:

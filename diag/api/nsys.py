@@ -1,6 +1,5 @@
 """Capturing under Nsight Systems: a target's backends, or any program."""
 
-import json
 import shlex
 import shutil
 import subprocess
@@ -21,14 +20,15 @@ from diag.diagnose.trace_file import ReadOptions
 from diag.diagnose.traces import diagnose_traces
 from diag.errors import DiagError
 from diag.nsys_tool import Nsys
+from diag.privacy import keep_private, without_values
 from diag.processes import describe_exit, python_module
 from diag.recording.options import make_options
-from diag.recording.parent import nsys_launch
-from diag.recording.parent.handle import WorkerHandle, worker_environment
+from diag.recording.parent.handle import WorkerHandle, keep_log, worker_environment
 from diag.recording.parent.jobs import jobs_for, new_scheduler
+from diag.recording.parent.nsys_export import export_for_sharing, private_folder
 from diag.recording.parent.nsys_launch import EXPORT, REPORT, profile_command, run_under_nsys
 from diag.recording.parent.scheduler import Progress
-from diag.recording.protocol import ENVIRONMENT_FILE, JOB_FILE, REPLY_FILE, REPLY_MARK, Reply, Stage
+from diag.recording.protocol import JOB_FILE, REPLY_FILE, REPLY_MARK, Reply, Stage
 from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.store import PathLike
@@ -46,12 +46,10 @@ _STAGES = (
 _OUR_RANGE = f"{names.CAPTURE}@{names.NVTX_DOMAIN}"
 _STDERR = 2
 _NO_KERNELS = "The capture holds no kernels: nothing ran on an NVIDIA GPU, or nsys could not trace it."
-
-
-def _add_privacy_remark(folder: Path, warnings: list[str], notes: list[str]) -> None:
-    if (folder / EXPORT).exists():
-        leaked, remark = nsys_launch.privacy_remark(folder / EXPORT)
-        (warnings if leaked else notes).append(remark)
+_WHERE_REPORT_IS = (
+    "The report for the Nsight Systems GUI is {}. It is kept outside the run folder, because nsys records environment "
+    "variables, arguments and output in it."
+)
 
 
 def _worker_program(exchange: Path) -> list[str]:
@@ -62,22 +60,20 @@ def dry_run(
     target: str | None,
     program: Sequence[str],
     backends: str,
-    out: PathLike | None,
     nsys: str | None,
     flags: Sequence[str],
     capture_range: str | None,
     **options: Any,
 ) -> list[str]:
     """The commands, quoted for a shell."""
-    tool, folder = Nsys.find(nsys), Path(out or store.DEFAULT_ROOT / "RUN")
+    tool, folder = Nsys.find(nsys), store.cache_folder() / "nsys" / "RUN"
     if target is None:
         return [shlex.join([*profile_command(tool, folder, _in_any_domain(capture_range), flags), *program])]
-    lines = []
-    for number, job in enumerate(jobs_for(target, backends, make_options(**options)), 1):
-        evidence_folder = folder / store.EVIDENCE_FOLDERS / f"{number}-{store.slug(job.name)}"
-        worker = _worker_program(Path(tempfile.gettempdir(), "JOB"))
-        lines.append(shlex.join([*profile_command(tool, evidence_folder, _OUR_RANGE, flags), *worker]))
-    return lines
+    worker = _worker_program(Path(tempfile.gettempdir(), "JOB"))
+    jobs = jobs_for(target, backends, make_options(**options))
+    return [
+        shlex.join([*profile_command(tool, folder / store.slug(job.name), _OUR_RANGE, flags), *worker]) for job in jobs
+    ]
 
 
 def capture_target(
@@ -92,11 +88,10 @@ def capture_target(
 ) -> Results:
     tool = Nsys.find(nsys)
     jobs = jobs_for(target, backends, make_options(**options))
+    keep_private(flags)
     profile_command(tool, Path(), None, flags)  # refuses a bad flag before anything is created
     with new_scheduler("nsys", target, jobs, out, progress) as scheduler, scheduler.running():
-        scheduler.manifest.notes += [
-            f"Times are from the traced steps. Each backend's {REPORT} opens in Nsight Systems."
-        ]
+        scheduler.manifest.notes.append("Times are from the traced steps.")
         for worker in scheduler.workers:
             scheduler.progress(f"{worker.job.name}: running under nsys", None)
             _capture_worker(tool, worker, flags)
@@ -109,16 +104,19 @@ def capture_target(
 def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> None:
     job, evidence_folder = replace(worker.job, under_nsys=True), Path(worker.job.folder)
     evidence_folder.mkdir(parents=True)
-    with tempfile.TemporaryDirectory(prefix="diag-") as scratch, (evidence_folder / store.LOG).open("wb") as log:
-        environment, reply_file = worker_environment(job), Path(scratch, REPLY_FILE)
+    private = private_folder(job.name)
+    with tempfile.TemporaryDirectory(prefix="diag-") as scratch, Path(scratch, store.LOG).open("w+b") as log:
+        reply_file = Path(scratch, REPLY_FILE)
         Path(scratch, JOB_FILE).write_bytes(msgspec.json.encode(job))
-        Path(scratch, ENVIRONMENT_FILE).write_text(json.dumps(environment))
         reply_file.touch()
-        command = profile_command(tool, evidence_folder, _OUR_RANGE, flags) + _worker_program(Path(scratch))
+        command = profile_command(tool, private, _OUR_RANGE, flags) + _worker_program(Path(scratch))
         try:
-            status = run_under_nsys(command, nsys_launch.bare(environment), log, job.options.timeout)
+            status = run_under_nsys(command, worker_environment(job), log, job.options.timeout)
         except subprocess.TimeoutExpired:
             return worker.fail("failed", f"Timed out after {job.options.timeout:.0f} s under nsys. See --timeout.")
+        finally:
+            log.seek(0)
+            keep_log(log, evidence_folder / store.LOG)
         replies = [line for line in reply_file.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
     if replies:
         worker.accept(msgspec.json.decode(replies[-1].removeprefix(REPLY_MARK), type=Reply))
@@ -126,11 +124,11 @@ def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> N
         worker.fail("failed", f"Under nsys the worker {describe_exit(_signal_or_status(status))}. See {store.LOG}.")
     if not worker.failure:
         try:
-            _export(tool, evidence_folder, names.CAPTURE)
+            _export(tool, private, evidence_folder, names.CAPTURE)
         except DiagError as error:
             return worker.fail("failed", str(error))
         worker.evidence.trace = EXPORT
-        _add_privacy_remark(evidence_folder, worker.evidence.warnings, worker.evidence.notes)
+        worker.evidence.notes.append(_WHERE_REPORT_IS.format(private / REPORT))
         if worker.evidence.accelerator != "cuda":
             worker.evidence.warnings.append(_NO_KERNELS)
 
@@ -151,11 +149,13 @@ def capture_program(
     if not shutil.which(program[0]):
         raise DiagError(f"{program[0]} was not found, or is not executable.")
     profile_command(tool, Path(), None, flags)
-    if out and Path(out, REPORT).exists():
-        raise DiagError(f"{out} already holds {REPORT}, and a run is never overwritten. Choose another --out.")
+    if out and Path(out, EXPORT).exists():
+        raise DiagError(f"{out} already holds {EXPORT}, and a run is never overwritten. Choose another --out.")
     name = Path(program[0]).name
     folder = store.new_folder(out, name)
-    command = profile_command(tool, folder.resolve(), _in_any_domain(capture_range), flags)
+    private = private_folder(name)
+    keep_private([*flags, *program[1:]])
+    command = profile_command(tool, private, _in_any_domain(capture_range), flags)
     status, problems, interrupted = None, [], False
     results = new_results("nsys", "", [Run(name=name)])
     try:
@@ -165,15 +165,17 @@ def capture_program(
             interrupted = True
         if status:
             problems.append(f"The program {describe_exit(status)}.")
-        _export(tool, folder, capture_range)
+        _export(tool, private, folder, capture_range)
         results = diagnose_traces([folder / EXPORT], ReadOptions(choices))
     except subprocess.TimeoutExpired:
         problems.append(f"The program timed out after {timeout:.0f} s.")
     except DiagError as error:
         problems.append(str(error))
-    results.command, results.target, results.script_status = "nsys", shlex.join(program), status
+    results.command, results.script_status = "nsys", status
+    results.target = " ".join([shlex.quote(program[0]), *without_values(program[1:])])
     results.interrupted = interrupted
-    _add_privacy_remark(folder, results.runs[0].warnings, results.notes)
+    if (private / REPORT).exists():
+        results.notes.append(_WHERE_REPORT_IS.format(private / REPORT))
     for run in results.runs:
         run.name, run.trace = run.name.replace(Path(EXPORT).stem, name, 1), run.trace and EXPORT
         if run.step and not run.on_gpu:
@@ -183,18 +185,19 @@ def capture_program(
     return publish(results, folder)
 
 
-def _export(tool: Nsys, folder: Path, capture_range: str | None) -> None:
+def _export(tool: Nsys, private: Path, folder: Path, capture_range: str | None) -> None:
     """nsys exits with 0 even where it wrote nothing."""
-    if not (folder / REPORT).exists():
-        if raw := next(folder.glob("*.qdstrm"), None):
+    if not (private / REPORT).exists():
+        if raw := next(private.glob("*.qdstrm"), None):
             raise DiagError(
                 f"nsys recorded the run, but could not turn its raw stream into a report: its importer is missing or "
                 f"cannot start here. Convert it where Nsight Systems is whole, with `QdstrmImporter -i {raw}`, "
                 "and give the .nsys-rep to `diag analyze`."
             )
+        shutil.rmtree(private, ignore_errors=True)
         why = f"the range '{capture_range}' never began" if capture_range else "see its output for the reason"
         raise DiagError(f"nsys wrote no report: {why}.")
-    tool.export(folder / REPORT, folder / EXPORT)
+    export_for_sharing(tool, private / REPORT, folder / EXPORT)
 
 
 def _in_any_domain(capture_range: str | None) -> str | None:

@@ -46,10 +46,11 @@ def _open(run: Path) -> tuple[Path, Results]:
 
 def write_perfetto(run: Path) -> list[Path]:
     folder, results = _open(run)
+    runs = [each for each in results.runs if each.trace]
+    names = store.distinct_slugs(each.name for each in runs)
     files = [
-        write_annotated(folder, each, folder / "perfetto" / f"{store.slug(each.name)}.json.gz")
-        for each in results.runs
-        if each.trace
+        write_annotated(folder, each, folder / "perfetto" / f"{name}.json.gz")
+        for each, name in zip(runs, names, strict=True)
     ]
     if not files:
         raise DiagError(f"{run} has no trace to annotate.")

@@ -15,7 +15,7 @@ from diag.cli.settings import apply_settings
 from diag.errors import DiagError, suggest
 from diag.gates import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from diag.invocation import set_command_line
-from diag.units import printable
+from diag.units import for_log
 
 # Listed here so that --help need not import them.
 _COMMANDS = {
@@ -97,7 +97,7 @@ def _status() -> int | None:
     try:
         return cli.main(prog_name="diag", standalone_mode=False)
     except DiagError as error:
-        click.echo(f"diag: {printable(str(error))}", err=True)
+        click.echo(f"diag: {for_log(str(error))}", err=True)
         return BAD_INPUT
     except click.ClickException as error:
         error.show()
@@ -107,7 +107,7 @@ def _status() -> int | None:
         return INTERRUPTED
     except Exception as error:
         if isinstance(error, OSError) and error.filename:  # a path that cannot be listed or looked at
-            click.echo(f"diag: Cannot use {printable(str(error.filename))}: {error.strerror}.", err=True)
+            click.echo(f"diag: Cannot use {for_log(str(error.filename))}: {error.strerror}.", err=True)
             return BAD_INPUT
         traceback.print_exc()
         click.echo("diag: that is a fault in diag itself. Please report it, with the lines above.", err=True)

@@ -4,6 +4,7 @@ import click
 
 from diag.cli import options, output
 from diag.errors import DiagError
+from diag.invocation import hide_last_arguments, hide_values_of
 from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX
 
 
@@ -46,10 +47,13 @@ def command(
     if target and (for_program["capture_range"] or for_program["step"] or for_program["steps"]):
         raise DiagError("--range, --step and --steps are for a program. With a TARGET, diag marks the steps itself.")
     if dry_run:
+        del shared["out"]
         click.echo(
             "\n".join(nsys.dry_run(target, program, capture_range=for_program["capture_range"], **shared, **settings))
         )
         return 0
+    hide_last_arguments(len(program[1:]))
+    hide_values_of(flags)
     if target is None:
         results = nsys.capture_program(program, timeout=settings["timeout"], **shared, **for_program)
     else:

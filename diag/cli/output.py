@@ -11,7 +11,7 @@ import click
 
 from diag.cli.settings import IGNORED
 from diag.errors import DiagError
-from diag.units import printable
+from diag.units import for_log
 
 if TYPE_CHECKING:
     from diag.results import Results
@@ -29,7 +29,7 @@ def progress(after_s: float = 0.0) -> Iterator[Callable[[str, float | None], Non
         nonlocal last, bar
         if time.monotonic() - began < after_s:
             return
-        label = printable(label)
+        label = for_log(label)
         if sys.stderr.isatty():
             bar = bar or _new_bar()
             if label != last:
@@ -97,7 +97,8 @@ def conclude(
     if not quiet:
         report_to_github(results)
     if as_json:
-        sys.stdout.buffer.write(store.document(results))
+        # The same text to a JSON reader, and no command to a CI runner.
+        sys.stdout.buffer.write(store.document(results).replace(b"##", rb"#\u0023"))
         sys.stdout.flush()
     elif not quiet:
         from diag.report.terminal import show
@@ -108,5 +109,5 @@ def conclude(
     if as_json or quiet:
         lines += [f"{run.name} {run.status}: {run.error}" for run in results.runs if run.error]
     for line in (*lines, *results.unsaved):
-        click.echo(f"diag: {printable(line)}", err=True)
+        click.echo(f"diag: {for_log(line)}", err=True)
     return (gates.exit_status_after_script if ran_script else gates.exit_status)(results, judgements)

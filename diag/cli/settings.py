@@ -1,5 +1,6 @@
 """Defaults for the commands' options, from [tool.diag] in the nearest pyproject.toml."""
 
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from diag.errors import DiagError, suggest
 
 IGNORED = "diag.ignored"  # in click's meta: the codes that are accepted everywhere
 _NOT_SETTINGS = ("out", "help")  # a run folder is never used twice
+_OUR_NAME = r"(torch[-_]?)?diag"
+_NAMES_OUR_TABLE = re.compile(rf"""(?i)(?<![\w-]){_OUR_NAME}["']?[ \t]*[\].=]""".encode())  # as a table or a key
 
 
 def apply_settings(context: click.Context, all_commands: Callable[[], dict[str, click.Command]]) -> None:
@@ -37,15 +40,32 @@ def _table() -> tuple[Path | None, dict[str, Any]]:
     folders = (Path.cwd(), *Path.cwd().parents)
     file = next((each for folder in folders if (each := folder / "pyproject.toml").is_file()), None)
     try:
-        if file is None or b"diag" not in (content := file.read_bytes()):
-            return file, {}
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
-            import tomli as tomllib
-        return file, dict(tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("diag", {}))
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise DiagError(f"Cannot read the settings in {file}: {error}") from None
+        content = file.read_bytes() if file else b""
+    except OSError as error:
+        raise DiagError(f"Cannot read the settings in {file}: {error.strerror}.") from None
+    if not _NAMES_OUR_TABLE.search(content.replace(b"\0", b"")):  # the zeros are UTF-16's
+        return file, {}
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        document = tomllib.loads(content.decode("utf-8-sig"))
+        if misspelt := _misspelt_table(document):
+            raise DiagError(f"{file}: diag reads its settings from [tool.diag], and not from [{misspelt}].")
+        return file, dict(document.get("tool", {}).get("diag", {}))
+    except (ValueError, TypeError, AttributeError) as error:
+        is_encoding = isinstance(error, UnicodeError) or b"\0" in content
+        cause = "it is not UTF-8, which TOML requires. Save it as UTF-8." if is_encoding else error
+        raise DiagError(f"Cannot read the settings in {file}: {cause}") from None
+
+
+def _misspelt_table(document: dict[str, Any]) -> str | None:
+    """Ignoring one would let a gate pass that the user believes to be set."""
+    tools = {name: table for name, table in document.items() if name.lower() in ("tool", "tools")}
+    names = [*document, *(f"{top}.{name}" for top, table in tools.items() for name in table)]
+    ours = (name for name in names if re.fullmatch(_OUR_NAME, name.rpartition(".")[2], re.IGNORECASE))
+    return next((name for name in ours if name != "tool.diag"), None)
 
 
 def _options_of(command: click.Command) -> dict[str, click.Option]:

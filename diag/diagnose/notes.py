@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from diag.analysis.completeness import clock_lateness_us, lost_launches
 from diag.analysis.steps import FAR_LONGER, Steps
 from diag.evidence import Evidence
 from diag.trace.names import Role
 from diag.units import duration, plural
 
 
-def notes_on(steps: Steps, evidence: Evidence) -> list[str]:
+def notes_on(steps: Steps, stacks: Steps | None, evidence: Evidence) -> list[str]:
     view, timeline = steps.view, steps.view.timeline
     notes = [*timeline.notes, *filter(None, [steps.windows.note])]
     early = view.launch_start - view.ops.start
@@ -16,6 +17,16 @@ def notes_on(steps: Steps, evidence: Evidence) -> list[str]:
         notes.append(
             f"Clock skew: {plural(int((early > 0).sum()), 'device operation')} began before the launch call, by up to "
             f"{duration(early.max() / 1e3)}. No launch time is counted for those."
+        )
+    if late_us := clock_lateness_us(view):
+        notes.append(
+            f"Clock skew: device operations end {duration(late_us)} after the syncs that waited for them, so the GPU's "
+            "clock runs late. Up to that much of each idle gap is counted as launch time, and is really host time."
+        )
+    if stacks and (lost := lost_launches(stacks.view)) and lost.are_graph_launches:
+        notes.append(
+            "In the steps with stacks, the profiler did not tie a CUDA graph's kernels to their replay, so layers and "
+            "lines leave those kernels out. The step's own figures are not affected."
         )
     if steps.drains_backlog.any() and not steps.drains_backlog.all():
         numbers = ", ".join(str(step + 1) for step in np.flatnonzero(steps.drains_backlog)[:5])

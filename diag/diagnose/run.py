@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from diag.analysis import rollups
+from diag.analysis.completeness import idle_in_syncs_us
 from diag.analysis.correction import corrected, fitted_to
 from diag.analysis.cuda_graphs import graph_coverage
 from diag.analysis.kinds import Kinds, find_kinds, generation_steps, kinds_from_labels
@@ -98,6 +99,8 @@ def _diagnose(
     if doubt := _traced_other_work(run, evidence):
         run.warnings.append(doubt)
         run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
+    elif steps and idle_in_syncs_us(steps):
+        run.prediction_note = "No prediction: the trace may lack some of the GPU's kernels."
     elif steps and not run.simulated:
         _predict(run, evidence, steps, diagnosis.remedies)
     run.findings = with_fitting_advice(run)
@@ -200,6 +203,8 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     step.phases_us = rollups.phases(steps)
     run.simulated = run.simulated or view.is_simulated
     run.traced, run.step, run.bound = recorded.traced(), step, None if run.simulated else bound_of(step)
+    if run.bound in ("host", "launch") and idle_in_syncs_us(recorded):
+        run.bound = "unknown"
     run.traced.is_start_up = is_mostly_start_up(recorded)
     run.on_gpu = run.on_gpu or view.is_asynchronous
     if view.is_asynchronous or view.unseen_device:
@@ -218,7 +223,7 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
         run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
-    run.notes += notes_on(recorded, evidence)
+    run.notes += notes_on(recorded, stacks, evidence)
     return steps, stacks
 
 

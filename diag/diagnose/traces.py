@@ -1,23 +1,21 @@
 """Diagnoses existing traces: one, or a folder of ranks in parallel."""
 
-import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from diag import store
 from diag.diagnose.across_runs import add_comparison, add_missing_ranks, add_straggler, new_results
 from diag.diagnose.reader_process import ReaderProcesses
 from diag.diagnose.trace_file import ReadOptions, diagnose_file, label_of
+from diag.diagnose.trace_files import trace_files
 from diag.errors import DiagError
 from diag.results import Results, Run
 from diag.rules.timeline.straggler_rank import RankWait
+from diag.trace.archives import unpacking
 from diag.trace.byte_stream import PACKING_RATIO, is_packed
 from diag.trace.forks import cores_for_forks
-from diag.trace.recognise import looks_like_trace
 
 _PARALLEL_FROM_BYTES = 128 * 1024**2  # below this, starting processes takes longer than reading
 _MEMORY_PER_BYTE = {"json": 1, "other": 3}  # generous: a SQLite row is far smaller than a JSON event
@@ -25,38 +23,18 @@ _MEMORY_PER_PROCESS = 100 * 1024**2
 Progress = Callable[[str, float], None]
 
 
-def trace_files(paths: Sequence[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        if not path.exists():
-            raise DiagError(f"{path} does not exist.")
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = []
-        for folder, subfolders, names in os.walk(path):
-            subfolders[:] = [
-                name for name in subfolders if name[0] != "." and not store.is_run_folder(Path(folder, name))
-            ]
-            found += [file for name in names if looks_like_trace(file := Path(folder, name))]
-        found = [file for file in found if not (file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in found)]
-        if not found:
-            raise DiagError(f"{path} holds no traces (.json, .json.gz, .sqlite or .nsys-rep).")
-        files += sorted(found, key=lambda file: [part.zfill(12) for part in re.split(r"(\d+)", str(file))])
-    return files
-
-
 def diagnose_traces(paths: Sequence[Path], options: ReadOptions, progress: Progress | None = None) -> Results:
-    files = trace_files(paths)
     report = progress or (lambda label, done: None)
-    if len(files) == 1:
-        ranks = diagnose_file(
-            files[0], options, lambda done: report(f"Reading {files[0].name}", done), cores_for_forks()
-        )
-    else:
-        ranks = _diagnose_many(files, options, report)
-        if not any(rank.run.status == "ok" for rank in ranks):
-            raise DiagError(f"None of the {len(files)} files could be read. {ranks[0].run.error}")
+    with unpacking() as unpack:
+        files = trace_files(paths, unpack)
+        if len(files) == 1:
+            ranks = diagnose_file(
+                files[0], options, lambda done: report(f"Reading {files[0].name}", done), cores_for_forks()
+            )
+        else:
+            ranks = _diagnose_many(files, options, report)
+    if len(files) > 1 and not any(rank.run.status == "ok" for rank in ranks):
+        raise DiagError(f"None of the {len(files)} files could be read. {ranks[0].run.error}")
     compares_ranges = len(options.choices) > 1
     jobs = [] if compares_ranges else _as_jobs(ranks) if len(files) > 1 else [ranks]
     results = new_results("analyze", ", ".join(map(str, paths)), [rank.run for rank in ranks])

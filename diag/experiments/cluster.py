@@ -1,6 +1,7 @@
 """Runs a sweep's cells as Slurm jobs. Each cell keeps its backends together, on one device."""
 
 import importlib.util
+import os
 import shutil
 import socket
 import subprocess
@@ -12,6 +13,8 @@ from typing import Any
 from diag import store
 from diag.diagnose.folder import diagnose_folder
 from diag.errors import DiagError
+from diag.experiments.sweep_folder import CELLS, set_aside
+from diag.privacy import redact
 from diag.recording.options import Options
 from diag.recording.parent.jobs import jobs_for, new_scheduler
 from diag.recording.parent.scheduler import Progress
@@ -57,7 +60,7 @@ def run_on_cluster(
     jobs: dict[str, Any] = {}
     try:
         for name, point in cells.items():
-            jobs[name] = executor.submit(_run_cell, target, backends, point, (folder / "cells" / name).resolve())
+            jobs[name] = executor.submit(_run_cell, target, backends, point, (folder / CELLS / name).resolve())
         while queued := _queued([job.job_id for job in jobs.values()]):
             if progress:
                 progress(f"Slurm: {queued} of {len(jobs)} cells are queued or running", 1 - queued / len(jobs))
@@ -66,25 +69,31 @@ def run_on_cluster(
         raise DiagError(f"Slurm refused the job: {str(error).strip().splitlines()[-1]}") from None
     finally:
         if jobs:
-            subprocess.run(["scancel", "--quiet", *(job.job_id for job in jobs.values())], capture_output=True)
-    done = {name for name in jobs if (folder / "cells" / name / store.RESULTS).exists()}
+            command = ["scancel", "--quiet", *(job.job_id for job in jobs.values())]
+            subprocess.run(command, capture_output=True, env=_without_filters())
+    done = {name for name in jobs if (folder / CELLS / name / store.RESULTS).exists()}
     return {name: _why_failed(job) for name, job in jobs.items() if name not in done}
 
 
 def _queued(ids: list[str]) -> int:
     """squeue, unlike the sacct that submitit asks, needs no accounting. A busy controller's silence is no answer."""
-    answer = subprocess.run(["squeue", "--noheader", "--me", "--format=%i"], capture_output=True, text=True)
+    command = ["squeue", "--noheader", "--me", "--all", "--format=%i"]  # --all takes in hidden partitions
+    answer = subprocess.run(command, capture_output=True, text=True, env=_without_filters())
     return len(ids) if answer.returncode else len(set(answer.stdout.split()) & set(ids))
 
 
+def _without_filters() -> dict[str, str]:
+    """Variables such as SQUEUE_PARTITION would hide our own jobs from us."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+
+
 def _why_failed(job: Any) -> str:
-    last_words = (job.stderr() or "").strip().rpartition("\n")[2]
+    last_words = redact((job.stderr() or "").strip().rpartition("\n")[2])
     return f"Slurm job {job.job_id} ended without results. {last_words} Its log is {job.paths.stderr}."
 
 
 def _run_cell(target: str, backends: list[str], point: Options, folder: Path) -> None:
-    if folder.exists():  # Slurm has requeued the job
-        folder.rename(folder.with_name(f"{folder.name}.interrupted-{time.time_ns()}"))
+    set_aside(folder)  # Slurm may have requeued the job
     with new_scheduler("profile", target, jobs_for(target, backends, point), folder, None) as scheduler:
         scheduler.profile()
     results = diagnose_folder(folder)

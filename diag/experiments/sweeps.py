@@ -1,50 +1,33 @@
 """A grid of batch size, sequence length, dtype and backend. Each cell is a run folder of its own."""
 
-import hashlib
 import time
 from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from filelock import BaseFileLock, FileLock, Timeout
 from msgspec.structs import replace
 
-from diag import store
 from diag.analysis.curves import Measured, add_dtype_speedups, curves_and_crossings, memory_growth
 from diag.diagnose.across_runs import new_results
-from diag.diagnose.folder import diagnose_folder
+from diag.diagnose.folder import diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError
 from diag.experiments.cluster import Cluster, cluster_for, run_on_cluster
+from diag.experiments.sweep_folder import CELLS, PLAN, Plan, SweepFolder, cell_name, open_sweep
 from diag.export.spreadsheet import append_cells, check_appendable
 from diag.gates import enforce
 from diag.recording.options import Job, Options, make_options
 from diag.recording.parent.jobs import jobs_for, new_scheduler
 from diag.recording.parent.scheduler import Progress
 from diag.report.publish import publish
-from diag.results import SCHEMA_VERSION, Cell, Parts, Results, Run, Sweep
+from diag.results import Cell, Parts, Results, Run, Sweep
 from diag.rules.catalogue import known_codes
 from diag.store import PathLike
 from diag.units import duration
 
-PLAN = "sweep.json"
-_IN_USE = "A sweep is running in {} now. Wait for it, or choose another --out."
+_CODE_CHANGED = "{} changed while the sweep ran, so diag stopped: cells of different code do not compare. Run it again."
 _NOT_THE_PROBLEM = ("cpu-contention", "noisy-timing", "warmup-in-trace")
 _INVALIDATING = ("output-mismatch", "not-compiled", "backend-no-effect", "compile-fallback", "recompile-limit")
-
-
-class Plan(msgspec.Struct, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    target: str
-    target_digest: str
-    backends: list[str]
-    points: list[Options]
-    appended: list[str] = []  # cells whose rows are in the CSV file
-    finished: bool = False
-
-    def same_work(self, other: "Plan") -> bool:
-        return replace(self, appended=[], finished=False) == replace(other, appended=[], finished=False)
 
 
 def sweep(
@@ -71,43 +54,41 @@ def sweep(
     points = [
         make_options(**options, dtype=kind, seq_len=length, batch_size=size) for kind, length, size in product(*axes)
     ]
-    points = list({_cell_name(point): point for point in points}.values())
+    points = list({cell_name(point): point for point in points}.values())
     jobs = jobs_for(target, backends, points[0])
     if csv:
         check_appendable(Path(csv))
-    digest = hashlib.sha256(Path(target).read_bytes()).hexdigest() if Path(target).is_file() else ""
     cluster = cluster_for(executor, partition, gpus, time_limit)
-    folder, plan, lock = _open(
-        Plan(target=target, target_digest=digest, backends=[job.backend for job in jobs], points=points), out
-    )
+    folder = open_sweep(target, [job.backend for job in jobs], points, out)
     try:
-        return enforce(_run(plan, folder, jobs, csv, cluster, progress), codes)
+        return enforce(_run(folder, jobs, Path(csv) if csv else None, cluster, progress), codes)
     finally:
-        lock.release()
+        folder.lock.release()
 
 
 def _run(
-    plan: Plan, folder: Path, jobs: list[Job], csv: PathLike | None, cluster: Cluster | None, progress: Progress | None
+    folder: SweepFolder, jobs: list[Job], csv: Path | None, cluster: Cluster | None, progress: Progress | None
 ) -> Results:
-    target, points = plan.target, plan.points
-    results, measured, refusals = new_results("sweep", target, []), [], []
+    plan, points = folder.plan, {cell_name(point): point for point in folder.plan.points}
+    results, measured, refusals = new_results("sweep", plan.target, []), [], []
+    results.created, results.notes = plan.created, list(folder.notes)
+    earlier = {name: saved for name in points if (saved := folder.finished_cell(name))}
     failures: dict[str, str] = {}
     if cluster:
-        waiting = {_cell_name(p): p for p in points if not _finished_cell(folder / "cells" / _cell_name(p))}
-        failures = run_on_cluster(cluster, target, plan.backends, waiting, folder, progress)
+        waiting = {name: point for name, point in points.items() if name not in earlier}
+        failures = run_on_cluster(cluster, plan.target, plan.backends, waiting, folder.path, progress)
         results.notes += ["Run the same command again to retry the cells whose jobs failed."] if failures else []
-    pace = _Pace(progress, len(points))
-    for point in points:
-        name = _cell_name(point)
+    pace, refused_rows, changed = _Pace(progress, len(points)), [], None
+    for name, point in points.items():
+        is_refused = False
         try:
             if name in failures:
                 raise DiagError(failures[name])
-            outcome = _finished_cell(folder / "cells" / name) or pace.run(name, plan, point, folder / "cells" / name)
+            outcome = earlier.get(name) or folder.finished_cell(name) or pace.run(name, plan, point, folder.cell(name))
         except DiagError as error:
             refusals.append(error)
-            outcome = new_results(
-                "profile", target, [Run(name=job.name, status="failed", error=str(error)) for job in jobs]
-            )
+            failed = [Run(name=job.name, status="failed", error=str(error)) for job in jobs]
+            outcome, is_refused = new_results("profile", plan.target, failed), True
         except KeyboardInterrupt:
             outcome = replace(results, interrupted=True)
         pace.done += 1
@@ -115,29 +96,40 @@ def _run(
             results.interrupted = True
             results.notes.append("Run the same command again to resume.")
             break
-        cells = [(_cell(point, outcome, run, f"cells/{name}"), run) for run in outcome.runs]
+        if changed := folder.code_that_differs(name):
+            results.warnings.append(_CODE_CHANGED.format(changed))
+            break
+        cells = [(_cell(point, outcome, run, f"{CELLS}/{name}"), run) for run in outcome.runs]
         measured += cells
-        if csv and name not in plan.appended and len(refusals) < pace.done and name not in failures:
-            _append(Path(csv), results, cells, plan, name)
-            store.save(folder / PLAN, plan)
+        results.unsaved += outcome.unsaved[: not results.unsaved]
+        if is_refused:
+            refused_rows += [cells] if name not in failures else []
+        elif not outcome.unsaved or all(run.status == "ok" for run in outcome.runs):  # or else the disk failed it
+            _append(csv, results, cells, only_missing=name in earlier)
         _merge(results, outcome, name)
     if len(refusals) == len(points) and not failures:
-        (folder / PLAN).unlink()
+        (folder.path / PLAN).unlink()
         raise refusals[0]
-    for point in points if csv and not results.interrupted else ():  # cells that failed before any had worked
-        if (name := _cell_name(point)) not in (*plan.appended, *failures):
-            _append(
-                Path(str(csv)), results, [pair for pair in measured if pair[0].folder == f"cells/{name}"], plan, name
-            )
+    for cells in refused_rows if not (results.interrupted or changed) else ():  # they are tried again on resuming
+        _append(csv, results, cells, only_missing=True)
+    _summarise(results, measured)
+    publish(results, folder.path)
+    try:
+        folder.save(finished=not (results.interrupted or failures or results.unsaved))
+    except DiagError as error:
+        results.unsaved.append(str(error))
+    if changed:
+        raise DiagError(f"{_CODE_CHANGED.format(changed)} The earlier cells are in {folder.path}.")
+    return results
+
+
+def _summarise(results: Results, measured: list[Measured]) -> None:
     curves, crossings = curves_and_crossings(measured)
     results.sweep = Sweep(cells=[cell for cell, _ in measured], curves=curves, crossings=crossings)
     results.sweep.memory = memory_growth(measured)
     add_dtype_speedups(results.sweep.cells)
     if len(devices := sorted({run.device for run in results.runs if run.device})) > 1:
         results.warnings.append(f"The cells ran on different hardware, so rows do not compare: {', '.join(devices)}.")
-    publish(results, folder)
-    store.save(folder / PLAN, replace(plan, finished=not (results.interrupted or failures or results.unsaved)))
-    return results
 
 
 def _values(axis: Any) -> list[Any]:
@@ -145,54 +137,12 @@ def _values(axis: Any) -> list[Any]:
     return (list(dict.fromkeys(axis)) if many else [axis]) or [None]
 
 
-def _append(file: Path, results: Results, cells: list[Measured], plan: Plan, name: str) -> None:
+def _append(file: Path | None, results: Results, cells: list[Measured], only_missing: bool) -> None:
     try:
-        append_cells(file, results, cells)
-        plan.appended.append(name)
+        if file:
+            append_cells(file, results, cells, only_missing)
     except DiagError as error:  # as when a spreadsheet has the file open: the measurements must not be lost
         results.unsaved[:] = [f"Rows were not appended. {error} The same command appends them."]
-
-
-def _open(wanted: Plan, out: PathLike | None) -> tuple[Path, Plan, BaseFileLock]:
-    """The folder comes locked, so that an identical sweep cannot take it over while this one lives."""
-    candidates = [Path(out, PLAN)] if out else sorted(store.DEFAULT_ROOT.glob(f"*/{PLAN}"), reverse=True)
-    for file in filter(Path.exists, candidates):
-        try:
-            saved = store.load(file, Plan)
-        except DiagError:
-            if out:
-                raise
-            continue
-        if saved.same_work(wanted) and not saved.finished:
-            if lock := _locked(file.parent):
-                return file.parent, saved, lock
-            if out:
-                raise DiagError(_IN_USE.format(out))
-        if out:
-            state = "a finished sweep" if saved.same_work(wanted) else "a sweep of another target or with other options"
-            raise DiagError(f"{out} holds {state}, and a run is never overwritten. Choose another --out.")
-    folder = store.new_folder(out, f"sweep-{Path(wanted.target).stem}")
-    if not (lock := _locked(folder)):
-        raise DiagError(_IN_USE.format(folder))
-    store.save(folder / PLAN, wanted)
-    return folder, wanted, lock
-
-
-def _locked(folder: Path) -> BaseFileLock | None:
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        return None
-    return lock
-
-
-def _finished_cell(folder: Path) -> Results | None:
-    if (folder / store.RESULTS).exists() and not (saved := store.load_results(folder)).interrupted:
-        return saved
-    if folder.exists():
-        folder.rename(folder.with_name(f"{folder.name}.interrupted-{time.time_ns()}"))
-    return None
 
 
 class _Pace:
@@ -212,14 +162,12 @@ class _Pace:
         jobs = jobs_for(plan.target, plan.backends, point)
         with new_scheduler("profile", plan.target, jobs, folder, report) as scheduler:
             scheduler.profile()
-        outcome = publish(diagnose_folder(folder), folder)
+        if scheduler.unsaved:
+            outcome = diagnose_unsaved(scheduler.manifest, [w.evidence for w in scheduler.workers], scheduler.unsaved)
+        else:
+            outcome = publish(diagnose_folder(folder), folder)
         self._took_s.append(time.monotonic() - began)
         return outcome
-
-
-def _cell_name(point: Options) -> str:
-    parts = (point.batch_size and f"b{point.batch_size}", point.seq_len and f"s{point.seq_len}", point.dtype)
-    return "-".join(str(part) for part in parts if part) or "default"
 
 
 def _cell(point: Options, outcome: Results, run: Run, folder: str) -> Cell:
@@ -256,7 +204,7 @@ def _cell(point: Options, outcome: Results, run: Run, folder: str) -> Cell:
 
 def _merge(results: Results, outcome: Results, cell: str) -> None:
     for run in outcome.runs:
-        trace = run.trace and f"cells/{cell}/{run.trace}"
+        trace = run.trace and f"{CELLS}/{cell}/{run.trace}"
         results.runs.append(replace(run, name=f"{run.name} {cell}", trace=trace, picture=None))
     for comparison in outcome.comparisons:
         results.comparisons.append(

@@ -5,12 +5,10 @@ import csv
 import io
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock
-
-from diag import store
 from diag.errors import DiagError
 from diag.results import PARTS, Cell, Results, Run
 from diag.units import printable
@@ -21,6 +19,8 @@ COLUMNS = (
     *("step_us", "samples_per_s", "tokens_per_s", "first_token_us", "iterations_per_s", "peak_memory_bytes"),
     *("baseline", "speedup", "verdict", *(f"{part}_us" for part in PARTS), "bound", "problem", "error"),
 )
+_IDENTITY = ("created", "backend", "batch_size", "seq_len", "dtype", "status")
+_FRACTIONS = ("speedup", *(column for column in COLUMNS if column.endswith(("_us", "_per_s"))))
 _HEADER_WITHIN_LINES = 20
 _MARKS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
 
@@ -33,38 +33,62 @@ class _Dialect:
     newline: str = "\n"
     decimal_comma: bool = False
     ends_a_line: bool = True
+    has_header: bool = True
+    rows: set[tuple[str, ...]] = field(default_factory=set)  # their values of _IDENTITY
 
 
 def check_appendable(path: Path) -> None:
-    _read(path)
+    try:
+        _dialect_of(path.read_bytes() if path.exists() else b"", path)
+    except OSError as error:
+        raise DiagError(f"Cannot read {path}: {error.strerror}.") from None
     if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
         why = "no permission" if path.resolve().parent.is_dir() else "its folder does not exist"
         raise DiagError(f"Cannot write {path}: {why}.")
 
 
-def append_cells(path: Path, results: Results, cells: list[tuple[Cell, Run]]) -> None:
-    """Under a lock, since the file is read and then replaced, and another sweep may be doing the same."""
-    real = path.resolve()
+def append_cells(path: Path, results: Results, cells: list[tuple[Cell, Run]], only_missing: bool = False) -> None:
+    """In place, so that the file keeps its owner, its links and what others write to it.
+
+    With `only_missing`, a row that this sweep has put in the file before is left out.
+    """
     try:
-        with FileLock(real.with_name(f".{real.name}.lock")):
-            _append(path, results, cells)
+        with path.open("a+b", buffering=0) as file:
+            if os.name == "posix":  # another sweep may be about to write the header too
+                import fcntl
+
+                with suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            dialect = _dialect_of(file.readall(), path)
+            rows = [_row(results, cell, run, baseline=cells[0][0].backend) for cell, run in cells]
+            _write_whole(file, _as_bytes(rows, dialect, only_missing))
     except OSError as error:
         raise DiagError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _append(path: Path, results: Results, cells: list[tuple[Cell, Run]]) -> None:
-    existing, dialect = _read(path)
+def _as_bytes(rows: list[dict[str, object]], dialect: _Dialect, only_missing: bool) -> bytes:
+    if only_missing:
+        rows = [row for row in rows if tuple(_field(row.get(name), dialect) for name in _IDENTITY) not in dialect.rows]
     text = io.StringIO()
-    text.write("" if dialect.ends_a_line else dialect.newline)
     writer = csv.writer(text, delimiter=dialect.delimiter, lineterminator=dialect.newline)
-    if not existing:
+    text.write(dialect.newline if rows and not dialect.ends_a_line else "")
+    if not dialect.has_header:
         writer.writerow(COLUMNS)
-    for cell, run in cells:
-        values = _row(results, cell, run, baseline=cells[0][0].backend)
-        writer.writerow(_field(values.get(column), dialect) for column in dialect.columns)
-    store.write_atomically(
-        path.resolve(), existing + text.getvalue().encode(dialect.encoding, errors="backslashreplace")
-    )
+    writer.writerows([_field(row.get(column), dialect) for column in dialect.columns] for row in rows)
+    return text.getvalue().encode(dialect.encoding, errors="backslashreplace")
+
+
+def _write_whole(file: io.FileIO, data: bytes) -> None:
+    """Half a row, on a full disk, would spoil the next one too."""
+    written = 0
+    try:
+        while written < len(data):
+            written += file.write(data[written:]) or 0
+    except OSError:
+        if written and file.tell() == os.fstat(file.fileno()).st_size:
+            file.truncate(file.tell() - written)
+        raise
 
 
 def _row(results: Results, cell: Cell, run: Run, baseline: str) -> dict[str, object]:
@@ -92,14 +116,12 @@ def _field(value: object, dialect: _Dialect) -> str:
     return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
 
 
-def _read(path: Path) -> tuple[bytes, _Dialect]:
-    try:
-        data = path.read_bytes() if path.exists() else b""
-    except OSError as error:
-        raise DiagError(f"Cannot read {path}: {error.strerror}.") from None
+def _dialect_of(data: bytes, path: Path) -> _Dialect:
     try:
         encoding, text = _decode(data)
-        return (data, _dialect(text, encoding)) if text.strip() else (b"", _Dialect(list(COLUMNS)))
+        if text.strip():
+            return _dialect(text, encoding)
+        return _Dialect(list(COLUMNS), encoding, ends_a_line=text[-1:] in "\r\n", has_header=False)
     except (ValueError, csv.Error) as error:
         raise DiagError(f"Cannot append to {path}: {error}. The file is untouched; name another one.") from None
 
@@ -122,7 +144,7 @@ def _dialect(text: str, encoding: str) -> _Dialect:
     for delimiter in ",;\t|":
         for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [re.sub(r"[\s-]+", "_", field.strip().lower()) for field in fields]
+            header = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in fields]
             if len(set(header) & set(COLUMNS)) > best[0]:
                 best = (len(set(header) & set(COLUMNS)), delimiter, number, header)
     found, delimiter, number, header = best
@@ -135,11 +157,20 @@ def _dialect(text: str, encoding: str) -> _Dialect:
     body = "".join(lines[number + 1 :])
     if body.count('"') % 2:
         raise ValueError("a quotation mark is never closed, so it would swallow the new rows")
-    rows = csv.DictReader(io.StringIO(body, newline=""), header, delimiter=delimiter)
-    numbers = [(row[column] or "").strip() for row in rows for column in ("speedup", "step_us")]
-    # A speed-up is never in the thousands, so a lone comma in one is a decimal mark.
-    commas = any(re.fullmatch(r"\d+,\d+", value) for value in numbers[::2])
-    points = any(re.fullmatch(r"\d+\.\d+", value) for value in numbers[::2])
-    commas = commas or (delimiter == ";" and not points and any(re.search(r",\d+$", value) for value in numbers))
+    rows = list(csv.DictReader(io.StringIO(body, newline=""), header, delimiter=delimiter))
+    identities = {tuple((row[column] or "").strip() for column in _IDENTITY) for row in rows}
     newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text else "\n"
-    return _Dialect(header, encoding, delimiter, newline, commas, text.endswith(("\n", "\r")))
+    commas = _has_decimal_commas(rows)
+    return _Dialect(header, encoding, delimiter, newline, commas, text.endswith(("\n", "\r")), rows=identities)
+
+
+def _has_decimal_commas(rows: list[dict[str, str]]) -> bool:
+    """By the last mark in each fraction. One that could also part thousands, as in 8,571, counts only alone."""
+    certain, doubtful = list[str](), list[str]()
+    for column, value in ((column, (row[column] or "").strip()) for row in rows for column in _FRACTIONS):
+        if number := re.fullmatch(r"-?[\d.,'\s]*([.,])\d+([eE][-+]?\d+)?", value):
+            may_part_thousands = column != "speedup" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", value)
+            if value.count(number[1]) == 1:
+                (doubtful if may_part_thousands else certain).append(number[1])
+    marks = certain or doubtful
+    return marks.count(",") > marks.count(".")

@@ -41,15 +41,13 @@ def write_for_tensorboard(folder: Path, results: Results, logdir: Path) -> None:
     """Gives torch-tb-profiler a run for each backend."""
     ranks = all(run.rank is not None for run in results.runs) and results.command != "compare"
     used: set[Path] = set()
-    for run in results.runs:
+    file_names = store.distinct_slugs(run.name.replace(".", "_") for run in results.runs)
+    for run, name in zip(results.runs, file_names, strict=True):
         trace = folder / (run.trace or "")
         if not trace.is_file() or (results.command != "compare" and trace in used):
             continue
-        name = store.slug(run.name).replace(".", "_")
         copy = logdir / ("ranks" if ranks else name) / f"{name}.pt.trace.json.gz"
-        while copy in used:  # names that differ only in characters that a file name cannot hold
-            copy = copy.parent.with_name(copy.parent.name + "_") / copy.name
-        used |= {trace, copy}
+        used.add(trace)
         if not copy.exists():
             header: dict[str, Any] = {"schemaVersion": 1}
             _write(copy, _for_plugin(_events(trace, header)), header)

@@ -34,10 +34,15 @@ def is_users(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(("<ipython", "<stdin>", "<python-input"))
     path = os.path.realpath(file)
-    generated = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "\0"
     if not file.endswith(".py") and not os.path.isfile(path):  # code that Thunder and FX make
         return False
-    return not (_INSTALLED.search(path) or path.startswith((_OURS, generated, *_STANDARD)) or "torchinductor_" in path)
+    return not (_INSTALLED.search(path) or path.startswith((_OURS, *_STANDARD)) or is_generated(path))
+
+
+def is_generated(file: str) -> bool:
+    """Whether Inductor or Triton wrote it."""
+    caches = (os.environ.get(name) or "\0" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"))
+    return file.startswith(tuple(caches)) or "torchinductor_" in file or f"{os.sep}.triton{os.sep}" in file
 
 
 def is_recorders(file: str) -> bool:

@@ -10,7 +10,7 @@ from diag.units import printable
 _SPECIAL = re.compile(r"[\\`*_\[\]|~#!$]")
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     """Names from traces and source stay text: no markup, links, mentions or HTML."""
     flat = " ".join(printable(text).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _SPECIAL.sub(r"\\\g<0>", flat).replace("@", "@\u200b").replace("://", ":\u200b//")
@@ -23,30 +23,34 @@ def _fenced(code: str, indent: str = "") -> list[str]:
 
 def as_markdown(results: Results) -> str:
     blocks = [block for section in sections_for(results, Medium.MARKDOWN) for block in section]
-    paragraphs = [[f"## diag {results.command}: {_text(results.target)}"], *map(_lines, blocks)]
+    paragraphs = [[f"## diag {results.command}: {as_text(results.target)}"], *map(_lines, blocks)]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
 def _lines(block: Block) -> list[str]:
     match block:
         case Alert(text):
-            return [f"> {_text(text)}"]
+            return [f"> {as_text(text)}"]
         case Answer():
-            return [f"**{_text(block.sentence())}**"]
+            return [f"**{as_text(block.sentence())}**"]
         case Heading(text):
-            return [f"### {_text(text)}"]
+            return [f"### {as_text(text)}"]
         case Paragraph(text, tone):
-            return [{"note": "- Note: ", "outlook": "- "}.get(tone, "") + _text(text)]
+            return [{"note": "- Note: ", "outlook": "- "}.get(tone, "") + as_text(text)]
         case Code(text):
             return _fenced(text)
         case Facts(pairs):
-            return [f"- {_text(label)}: {_text(value)}" for label, value in pairs]
+            return [f"- {as_text(label)}: {as_text(value)}" for label, value in pairs]
         case Table(header, rows):
-            texts = [list(map(_text, header)), ["---"] * len(header), *([_text(c.text) for c in row] for row in rows)]
+            texts = [
+                list(map(as_text, header)),
+                ["---"] * len(header),
+                *([as_text(c.text) for c in row] for row in rows),
+            ]
             return [f"| {' | '.join(row)} |" for row in texts]
         case FindingCard(finding, place, facts):
             about = ", ".join(filter(None, (place, facts)))
-            lead = f"**{_text(finding.code)}**" + (f" ({_text(about)})" if about else "")
+            lead = f"**{as_text(finding.code)}**" + (f" ({as_text(about)})" if about else "")
             source = _fenced(finding.source, "  ") if finding.source else []
-            return [f"- {lead}: {_text(finding.message)} Fix: {_text(finding.fix)}", *source]
+            return [f"- {lead}: {as_text(finding.message)} Fix: {as_text(finding.fix)}", *source]
     return []

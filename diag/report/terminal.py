@@ -13,7 +13,7 @@ from diag.report.blocks import Alert, Answer, Block, Code, Facts, Figure, Findin
 from diag.report.charts import Bar
 from diag.report.sections import sections_for
 from diag.results import Results, Run
-from diag.units import printable, shorten
+from diag.units import for_log, shorten
 
 MAX_WIDTH = 110
 _NARROWEST_FLOW = 30  # a column that wraps in less is unreadable
@@ -82,7 +82,7 @@ class _Report:
         self.lines.append(Text(self._safe(text).rstrip(), style))
 
     def _safe(self, text: str) -> str:
-        text = printable(text).replace("\n", " ").replace("\t", " ")
+        text = for_log(text.replace("\n", " ").replace("\t", " "))
         return text.translate(_ASCII) if self.console.options.ascii_only else text
 
     def say(self, text: str, first: str = "", indent: str = "", style: str = "") -> None:

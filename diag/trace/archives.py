@@ -1,4 +1,4 @@
-"""Zip and tar archives of traces, and standard input, as files in a temporary folder."""
+"""Zip and tar archives, and standard input, as files in a temporary folder."""
 
 import re
 import sys
@@ -6,8 +6,9 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import IO
 
@@ -16,23 +17,32 @@ from diag.trace.byte_stream import PIECE_BYTES, ByteStream, check_unpacked_size
 from diag.trace.recognise import TRACE_SUFFIXES, head_of
 
 STANDARD_INPUT = Path("-")
-MAX_MEMBERS = 20_000
+MAX_MEMBERS, MAX_DEPTH = 20_000, 12
+ARCHIVE_SUFFIXES = re.compile(r"\.(zip|tgz|tar(\.(gz|zst|xz|bz2))?)$", re.IGNORECASE)
 _TAR_MAGIC_AT = 257
 _FAILURES = (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError, DiagError)
+Unpack = Callable[[Path], Path]
+
+
+class NoTraces(DiagError):
+    """An archive of something else."""
 
 
 @contextmanager
-def unpacked(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """The same paths, with a folder in place of each archive."""
+def unpacking() -> Iterator[Unpack]:
+    """A function that gives a folder in place of an archive, and any other path as it is."""
     with tempfile.TemporaryDirectory(prefix="diag-") as scratch:
-        found = []
-        for number, path in enumerate(paths):
+        numbers = count()
+
+        def unpack(path: Path) -> Path:
             try:
-                found.append(_unpack(path, Path(scratch, str(number))))
+                return _unpack(path, Path(scratch, str(next(numbers))))
             except _FAILURES as error:
                 reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-                raise DiagError(f"Cannot read {path}: {reason}.") from None
-        yield found
+                kind = NoTraces if isinstance(error, NoTraces) else DiagError
+                raise kind(f"Cannot read {path}: {reason}.") from None
+
+        yield unpack
 
 
 def _unpack(path: Path, folder: Path) -> Path:
@@ -49,17 +59,19 @@ def _unpack(path: Path, folder: Path) -> Path:
         members = _tar_members(path, folder.with_suffix(".tar"))
     else:
         return path
-    total = 0
-    for number, (name, content) in enumerate(members):
-        if number >= MAX_MEMBERS:
-            raise DiagError(f"it holds over {MAX_MEMBERS:,} files")
-        # Only the last part of a name is used, so no member can point outside the folder.
-        base = re.split(r"[\\/]", name)[-1][-200:]
-        if TRACE_SUFFIXES.search(base):
-            (folder / str(number)).mkdir(parents=True)
-            total = _copy(content, folder / str(number) / base, total, path.stat().st_size)
+    total = found = 0
+    for name, content in members:
+        # No part can lead out of the folder. The others are kept, since a run folder's layout is part of it.
+        parts = [part[-200:] for part in re.split(r"[\\/:]", name) if part.strip(".")][-MAX_DEPTH:]
+        if parts and (TRACE_SUFFIXES.search(parts[-1]) or ARCHIVE_SUFFIXES.search(parts[-1])):
+            if (found := found + 1) > MAX_MEMBERS:
+                raise DiagError(f"it holds over {MAX_MEMBERS:,} files")
+            target = folder.joinpath(*parts)
+            target = target.parent / str(found) / target.name if target.exists() else target
+            target.parent.mkdir(parents=True, exist_ok=True)
+            total = _copy(content, target, total, path.stat().st_size)
     if not total:
-        raise DiagError("it holds no traces")
+        raise NoTraces("it holds no traces")
     return folder
 
 

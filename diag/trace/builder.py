@@ -184,8 +184,13 @@ class TimelineBuilder:
                     self.damage = [_MIXED_DEVICE]
             if joins:
                 launch[rows] = joins[process] if len(joins) > 1 else next(iter(joins.values()))
-            devices.append(Device(index, process, *self.device_details.get(index, (None, None))))
+            devices.append(Device(index, process, *self._details_of(index)))
         return launch, devices
+
+    def _details_of(self, index: int) -> tuple[str | None, int | None]:
+        """The header may not list the device that the kernels name. If all that it lists are alike, so is that one."""
+        kinds = set(self.device_details.values())
+        return self.device_details.get(index) or (kinds.pop() if len(kinds) == 1 else (None, None))
 
 
 def _has_repeated_ids(ops: dict[str, Any], rows: Ints) -> bool:

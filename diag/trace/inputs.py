@@ -32,11 +32,12 @@ class Inputs:
     generated_file: str | None = None
     message_bytes: int | None = None  # of a collective
     group_size: int | None = None
+    is_sparse: bool = False
 
     @classmethod
     def parse(cls, recorded: bytes) -> "Inputs":
         """Anything malformed counts as not recorded."""
-        dims, types, values, file, dtype, sent, received, group = (
+        dims, types, values, file, dtype, sent, received, group, is_sparse = (
             msgspec.json.decode(raw) if raw else None for raw in recorded.split(b"\0")
         )
         dims, types, values = (each if isinstance(each, list) else [] for each in (dims, types, values))
@@ -50,6 +51,7 @@ class Inputs:
             generated_file=file if isinstance(file, str) else None,
             message_bytes=elements * element_bytes(dtype_named(dtype)) if elements and dtype_named(dtype) else None,
             group_size=group if _is_count(group) else None,
+            is_sparse=bool(is_sparse),
         )
 
     @property

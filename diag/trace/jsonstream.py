@@ -7,6 +7,7 @@ a string or a nested object cannot balance. Only a piece that fails is walked ev
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -19,14 +20,15 @@ MAX_NESTING = 100
 MAX_DAMAGED_EVENTS = 1000  # beyond this, and with fewer good events than bad, the file is no trace
 T = TypeVar("T")
 
-_TOKEN = re.compile(rb'"(?:[^"\\\n]|\\.)*"|[\[\]{}]')
+# A string need not end, or else the search would start again at each escaped quote inside it.
+_TOKEN = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*("?)|[\[\]{}]')
 _EVENTS_KEY = b'"traceEvents"'
 _BETWEEN_EVENTS = re.compile(r'\}\s*,\s*(?=\{\s*")')
 _END_OF_EVENTS = re.compile(r'\}\s*(?=\]\s*(?:,\s*"|\}\s*$|$))')
 _NEXT_EVENT = re.compile(rb"\s*,\s*\{")
 _SEPARATORS = re.compile(r"[\s,]*")
 _STRING_VALUE = re.compile(r'(:\s*")(.{0,4096}?)("(?=[\s}]*,\s*"[\w .%/()-]+"\s*:|\s*\}[\s}]*$))', re.DOTALL)
-_NESTING = re.compile(r'"(?:[^"\\]|\\.)*"|([\[{])|([\]}])')
+_NESTING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])')
 _LENIENT = json.JSONDecoder(strict=False)
 _NOT_A_TRACE = "it is not a trace (expected torch.profiler JSON with traceEvents, or an nsys report or export)"
 
@@ -73,7 +75,7 @@ class EventStream(Generic[T]):
 
     def _skip_header(self) -> bytes:
         buffer, position, depth, key_at = b"", 0, 0, None
-        for piece in self.pieces:
+        for piece in _growing(self.pieces):
             buffer += piece
             opening = buffer.lstrip()[:1]
             if opening == b"[":
@@ -83,7 +85,7 @@ class EventStream(Generic[T]):
                 raise DiagError(_NOT_A_TRACE)
             for token in _TOKEN.finditer(buffer, position):
                 text = token.group()
-                if b'"' in buffer[position : token.start()] and b"\n" not in buffer[position:]:
+                if token[1] == b"" and token.end() >= len(buffer) - 1:
                     break  # a string that goes on in the next piece
                 position = token.end()
                 if text == b"[" and key_at is not None:
@@ -191,6 +193,14 @@ class EventStream(Generic[T]):
                 continue
             return True
         return False
+
+
+def _growing(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Twice as much each time, so that reading a long string again after each takes linear time in all."""
+    n_pieces = 1
+    while joined := list(islice(pieces, n_pieces)):
+        yield b"".join(joined)
+        n_pieces *= 2
 
 
 def _escape_values(text: str) -> str:

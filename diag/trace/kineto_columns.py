@@ -60,6 +60,11 @@ _RECORDED_INPUTS = attrgetter("dims", "types", "values", "kernel_file", "dtype",
 _NO_ARGS = Args()
 
 
+def _lacks_strides(args: DetailedArgs) -> bool:
+    """A sparse tensor has a shape and no strides."""
+    return bytes(args.strides).count(b"[]") > bytes(args.dims).count(b"[]")
+
+
 class _Forms(dict[tuple[Any, ...], int]):
     """A million events have a few hundred forms. One lookup gives an event's code, thread and name, packed."""
 
@@ -213,7 +218,7 @@ class Columns:
         numbers, ids = np.full(len(events), -1), self.builder.inputs.ids
         if self.decode.is_detailed and is_operator.any():
             numbers[is_operator] = [
-                ids[b"\0".join(_RECORDED_INPUTS(args))]
+                ids[b"\0".join((*_RECORDED_INPUTS(args), b"true" if _lacks_strides(args) else b""))]
                 if isinstance(args := event.args, DetailedArgs) and (args.dims or args.group_size)
                 else -1
                 for event in _where(events, is_operator)

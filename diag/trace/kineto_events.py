@@ -27,6 +27,7 @@ class DetailedArgs(Args, gc=False):
     """With shapes or memory events. Other traces are spared these fields."""
 
     dims: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Dims")
+    strides: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input Strides")
     types: msgspec.Raw = msgspec.field(default=_ABSENT, name="Input type")
     values: msgspec.Raw = msgspec.field(default=_ABSENT, name="Concrete Inputs")
     kernel_file: msgspec.Raw = _ABSENT

@@ -40,19 +40,25 @@ KERNEL_LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
 COLLECTIVE_KERNEL = re.compile(
     r"^(void )?(nccl|rccl|msccl)|ncclKernel|ncclDevKernel"
     # Libraries' own: vLLM and SGLang, symmetric memory, DeepEP, NVSHMEM, Transformer Engine. Not template arguments.
-    r"|^(void )?(\w+::|\(anonymous namespace\)::)*(\w*(all_?reduce|cross_device_reduce|all_?gather|reduce_?scatter"
-    r"|all_?to_?all)|deep_ep::(intranode|internode)|nvshmemi?_|userbuffers_)",
+    # Inductor names a kernel after all that it fused, so one of its own computes, whatever its name.
+    r"|^(?!triton_)(void )?(\w+::|\(anonymous namespace\)::)*(\w*(all_?reduce|cross_device_reduce|all_?gather"
+    r"|reduce_?scatter|all_?to_?all)|(deep_ep|dpsk::ep)::(intranode|internode)|nvshmemi?_|userbuffers_)",
     re.IGNORECASE,
 )
 PYTHON_FRAME = re.compile(r"^(.+)\((\d+)\): (.+)$")
 PAGEABLE_COPY = re.compile(r"^Memcpy (HtoD|DtoH).*Pageable")
+COPY_OF_UNKNOWN_MEMORY = re.compile(r"^Memcpy (HtoD \(Host ->|DtoH \(Device -> Host\))")  # ROCm's
+DEVICE_SYNC, STREAM_SYNC = re.compile(r"DeviceSynchronize"), re.compile(r"StreamSynchronize")
 BLOCKING_COPY = re.compile(r"^Memcpy DtoH.*Pageable")
-FP32_MATMUL = re.compile(r"sgemm|gemm_f32f32_f32f32_f32")
+# These have a single-precision name because they accumulate in float32, and run in 16 bits.
+_NOT_16_BIT = r"^(?!.*(sgemm\w*<(float, )?__(half|nv_b)|fp16_scudnn|scudnn_fp16))"
+_NOT_CONVOLUTION = r"(?!.*(convolve|cudnn|implicit_gemm|fprop|[dw]grad))"  # those have a TF32 setting of their own
+FP32_MATMUL = re.compile(rf"{_NOT_16_BIT}{_NOT_CONVOLUTION}.*(sgemm|gemm_f32f32_f32f32_f32)")
 TF32_KERNEL = re.compile(r"tf32|xf32|tensorop_s\d+(gemm|[fdw]\w+?)_(optimized_)?\d", re.IGNORECASE)
 # Products, convolutions and attention, in float32 or TF32: cuBLAS, cuDNN, CUTLASS and ROCm's Tensile.
 FLOAT32_PRODUCT = re.compile(
-    rf"sgemm|scudnn|_f32f32_|{TF32_KERNEL.pattern}|fmha_cutlass[FB]_f32|^Cijk_\w{{9}}_SB?_|igemm_\w+_fp32"
-    r"|(gemm\w*|convolve\w*|grad\w*_engine\w*)<(\(?\w+\)?\d*, )?float, (?!__half|__nv_b)"
+    rf"{_NOT_16_BIT}.*?(sgemm|scudnn|_f32f32_|{TF32_KERNEL.pattern}|fmha_cutlass[FB]_f32|^Cijk_\w{{9}}_SB?_"
+    r"|igemm_\w+_fp32|(gemm\w*|convolve\w*|grad\w*_engine\w*)<(\(?\w+\)?\d*, )?float, (?!__half|__nv_b))"
 )
 FLOAT64_KERNEL = re.compile(r"dgemm|_f64f64_|tensorop_d\d|^Cijk_\w{9}_DB?_|(Functor\w*|gemm\w*|gemv\w*)<double")
 LAYOUT_KERNEL = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_(NCHW|CNHW)", re.IGNORECASE)

@@ -19,4 +19,5 @@ def without_simulator(environment):
 
 if __name__ == "__main__":
     disguise = {"DIAG_SIMULATOR_NAME": NAME, "DIAG_SIMULATOR_KERNEL_NS": "3000"}
+    disguise["DIAG_SIMULATOR_FAULTS"] = "lost-kernels,graph-ids"  # as the CUPTI that comes with torch 2.14.1 has them
     os.execvpe(sys.argv[1], sys.argv[1:], os.environ | simulator_environment("2xa100") | disguise)

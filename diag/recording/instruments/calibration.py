@@ -8,7 +8,7 @@ import torch
 from diag.recording.hooks.torch_internals import unseen_by_modes
 from diag.recording.instruments.accelerator import is_asynchronous
 
-_CALLS, _REPEATS = 20, 7  # few, since they stay in the trace
+_CALLS, _REPEATS = 20, 15  # few, since they stay in the trace
 _EVENTS_PER_CALL = 5  # t, transpose, as_strided, add_, view
 # Each start of the profiler loses one more of CUPTI's first kernel records: pytorch/pytorch#192021.
 _SPARE_KERNELS = 32

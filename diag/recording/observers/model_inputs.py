@@ -22,6 +22,7 @@ class InputWatch:
 
     def note(self, inputs: tuple[Any, ...], phase: Phase, is_training: bool) -> None:
         if phase == Phase.WARM_UP and self._batches_left:  # reading values waits for the GPU, so never while timing
+            locations.locate(locations.users_stack())  # the first look at a line reads its file, and is slow
             self._batches_left -= 1
             with suppress(RuntimeError), unseen_by_modes():  # it fails under vmap
                 self._note_padding(token_tensors(inputs))

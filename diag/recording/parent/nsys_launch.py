@@ -1,6 +1,5 @@
 """Builds and runs an `nsys profile` command."""
 
-import mmap
 import os
 import signal
 import subprocess
@@ -16,11 +15,6 @@ from diag.processes import stop_tree
 REPORT = "capture.nsys-rep"
 EXPORT = "capture.sqlite"
 _REPORT_S = 600
-_ENTRIES_SOUGHT = 5
-_NSYS_NEEDS = (
-    *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
-    *("LANG", "LC_ALL", "LC_CTYPE", "PYTHONPATH", "PYTHONHOME", "PYTHONHASHSEED", "SYSTEMROOT"),
-)
 
 
 def profile_command(nsys: Nsys, folder: Path, capture_range: str | None, extra: Sequence[str]) -> list[str]:
@@ -32,7 +26,7 @@ def profile_command(nsys: Nsys, folder: Path, capture_range: str | None, extra: 
             raise DiagError(f"Neither diag nor this nsys has an option {flag}. {hint}")
         theirs.add(known[flag])
     if "--output" in theirs:
-        raise DiagError("diag names nsys's output itself. Choose the folder with --out.")
+        raise DiagError("diag names nsys's output itself. Choose the run folder with --out.")
     ours = {
         "--trace": "cuda,nvtx",
         "--cuda-graph-trace": "node",
@@ -48,27 +42,6 @@ def profile_command(nsys: Nsys, folder: Path, capture_range: str | None, extra: 
         ours["--env-var"] = "NSYS_NVTX_PROFILER_REGISTER_ONLY=0"
     flags = [f"{flag}={value}" for flag, value in ours.items() if flag in known and flag not in theirs]
     return [nsys.path, "profile", *flags, *extra]
-
-
-def bare(environment: dict[str, str]) -> dict[str, str]:
-    """nsys records its own environment and the program's. Our worker starts with this, and restores the rest itself."""
-    return {key: environment[key] for key in _NSYS_NEEDS if key in environment}
-
-
-def privacy_remark(export: Path) -> tuple[bool, str]:
-    """Whether the environment got into the capture, found by looking, and what to tell the user."""
-    entries = [os.fsencode(f"{key}={value}") for key, value in os.environ.items() if key not in _NSYS_NEEDS and value]
-    with export.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        leaked = any(content.find(entry) >= 0 for entry in sorted(entries, key=len)[-_ENTRIES_SOUGHT:])
-    if leaked:
-        return True, (
-            f"{REPORT} and {EXPORT} hold your environment variables, secrets included: this nsys did not discard "
-            "them. Share diag's reports, not those files."
-        )
-    return False, (
-        "Your environment variables were not found in nsys's export, but for search paths. Its files still hold the "
-        "command line, the host's name, the program's output and details of other processes."
-    )
 
 
 def run_under_nsys(

@@ -25,7 +25,7 @@ from diag.recording.trace_file import save_trace
 from diag.units import duration, plural
 
 BYTES_PER_EVENT = 2000  # what torch needs while it turns its events into a trace
-EVENTS_WITH_SHAPES = 3  # what an operator counts for, with its shapes and its memory events
+EVENTS_WITH_SHAPES = 4  # what an operator counts for, with its shapes and its memory events
 FREE_MEMORY_SHARE = 0.25
 LEAST_EVENTS, MOST_EVENTS = 300_000, 2_000_000  # between these, a trace may take as much memory as the process has
 LONGEST_STEP_S, LONGEST_STEP_TIMES = 10.0, 20  # a traced step may take this long, or this many of the longest timed one
@@ -114,7 +114,9 @@ class Tracing:
         return self._recorder.is_forked or self._thread.is_current()
 
     def _events(self) -> int:
-        return ((kineto.events_recorded() or 0) - self._events_before) * self._events_per_operator + self.python_events()
+        return (
+            (kineto.events_recorded() or 0) - self._events_before
+        ) * self._events_per_operator + self.python_events()
 
     def _end_over_budget(self, budget: str, remedy: str) -> None:
         if not self._is_ending:

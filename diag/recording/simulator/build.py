@@ -1,7 +1,6 @@
 """Compiles the simulator, once for each torch and each version of its source, into the user's cache."""
 
 import hashlib
-import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +11,12 @@ from filelock import FileLock
 from diag.errors import DiagError
 from diag.recording.simulator.stubs import stub_source
 from diag.recording.simulator.toolchain import Toolchain
+from diag.store import cache_folder
 
 CUDA_LIBRARY = "libcuda.so.1"
 VALUES_LIBRARY = "libdiag_values.so"
 _NATIVE = Path(__file__).with_name("native")
 _VALUES_SOURCE = _NATIVE / "values.cpp"
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diag")
-    return Path(os.environ.get("DIAG_CACHE") or usual).absolute()
 
 
 def build_folder(toolchain: Toolchain) -> Path:

@@ -1,7 +1,6 @@
 """A worker process: reads stage names, runs them, and answers each with its evidence so far."""
 
 import faulthandler
-import json
 import os
 import signal
 import sys
@@ -15,8 +14,9 @@ from typing import BinaryIO
 import msgspec
 import psutil
 
+from diag.recording.imported_code import ImportedCode
 from diag.recording.options import Job
-from diag.recording.protocol import ENVIRONMENT_FILE, JOB_FILE, REPLY_FILE, REPLY_MARK, Reply, Stage
+from diag.recording.protocol import JOB_FILE, REPLY_FILE, REPLY_MARK, Reply, Stage
 from diag.store import as_json
 
 
@@ -25,7 +25,6 @@ def main() -> None:
     faulthandler.enable()
     if len(sys.argv) > 1:
         exchange, stages = Path(sys.argv[1]), sys.argv[2:]
-        os.environ.update(json.loads((exchange / ENVIRONMENT_FILE).read_text()) | os.environ)
         with (exchange / REPLY_FILE).open("wb") as file:
             _serve(msgspec.json.decode((exchange / JOB_FILE).read_bytes(), type=Job), iter(stages), file)
         return
@@ -38,6 +37,8 @@ def main() -> None:
 
 
 def _serve(job: Job, stages: Iterator[str], replies: BinaryIO) -> None:
+    imported_code = ImportedCode(job.target, Path(job.folder))
+
     def answer(reply: Reply) -> None:
         sys.stdout.flush()
         replies.write(REPLY_MARK + as_json(reply) + b"\n")
@@ -56,9 +57,12 @@ def _serve(job: Job, stages: Iterator[str], replies: BinaryIO) -> None:
             run.perform(stage)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
+            imported_code.save()
             failure, message = explain_failure(run, stage, error)
             answer(Reply(evidence=run.evidence, failure=failure, message=message))
             return
+        if stage in (Stage.LOAD, Stage.FINISH):
+            imported_code.save()
         answer(Reply(evidence=run.evidence))
 
 

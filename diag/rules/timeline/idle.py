@@ -1,6 +1,8 @@
 """What `host-bound` and `launch-bound` share: the idle time that the host causes, and what is left to try."""
 
+from diag.analysis.completeness import idle_in_syncs_us
 from diag.analysis.cuda_graphs import is_graphed
+from diag.rules.rule import Blind
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 
@@ -23,6 +25,8 @@ def idle_us(data: RunData) -> tuple[float, float]:
     """Launch time and host time."""
     steps, step = data.timed_work, data.step
     data.require_launch_calls(steps)
+    if idle_in_syncs_us(steps):
+        raise Blind("the GPU shows no work while the host waits for it, so the trace may lack kernels")
     launch = steps.attribution.parts["launch"] - steps.attribution.queued
     launch_us = max(step.launch_us - step.queued_us - steps.device_us(launch & steps.warm_up), 0)
     return launch_us, sum(us for name, us in step.host.classes().items() if name in HOST_CLASSES)

@@ -1,9 +1,11 @@
+import re
+
 import numpy as np
 
 from diag.analysis.intervals import Intervals
 from diag.analysis.predict import Remedy
 from diag.analysis.steps import Steps
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.timeline import Ints
@@ -25,6 +27,8 @@ def find(data: RunData) -> Verdicts:
     steps = data.cuda_work
     data.require_launch_calls(steps)
     if not len(rows := _pageable(steps)):
+        if len(_pageable(steps, names.COPY_OF_UNKNOWN_MEMORY)):
+            raise Blind("ROCm does not record whether the host's memory is pinned")
         return
     copies = steps.view.ops.take(rows)
     yield Magnitude(steps.per_step(copies.n_bytes.sum()))
@@ -53,7 +57,7 @@ def spans(steps: Steps) -> Intervals:
     return steps.view.time_named(names.PAGEABLE_COPY)
 
 
-def _pageable(steps: Steps) -> Ints:
+def _pageable(steps: Steps, name: re.Pattern[str] = names.PAGEABLE_COPY) -> Ints:
     ops = steps.view.ops
-    named = steps.view.timeline.names_where(names.PAGEABLE_COPY)[ops.name]
+    named = steps.view.timeline.names_where(name)[ops.name]
     return np.flatnonzero(named & (steps.op_step >= 0) & (ops.n_bytes >= SMALL_COPY_BYTES) & (ops.launch >= 0))

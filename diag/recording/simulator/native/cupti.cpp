@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <set>
+#include <utility>
 
 #include "simulator.h"
 
@@ -12,6 +13,7 @@ namespace {
 constexpr size_t RECORD_BYTES = 256;  // each record gets a slot of this size, with zeros for newer fields
 constexpr int EXTERNAL_KINDS = 8;
 constexpr useconds_t CLOCK_FIT_US = 50000;
+constexpr uint64_t LATE_CLOCK_NS = 150000;
 
 struct Tracer {
   std::set<CUpti_ActivityKind> enabled;
@@ -23,6 +25,8 @@ struct Tracer {
   // Kineto may want its own clock's ticks in place of nanoseconds.
   CUpti_TimestampCallbackFunc clock = nullptr;
   uint64_t first_ns = 0, first_tick = 0, latest_ns = 0, latest_tick = 0;
+  int starts = 0, kernels_to_lose = 0;  // resuming counts as a start
+  uint32_t latest_graph_launch = 0;
 };
 Tracer& tracer() { return forever<Tracer>(); }
 std::atomic<uint32_t> calls_made{0};
@@ -112,6 +116,13 @@ Call::~Call() {
 
 void record(Call& call, const Stream& stream, const Work& work, uint64_t start_ns, uint64_t end_ns, uint32_t graph_id) {
   if (!wants(CUPTI_ACTIVITY_KIND_RUNTIME)) return;
+  static const bool hangs = has_fault("graph-hang"), drops = has_fault("dropped-graph-kernels");
+  static const bool confuses_ids = has_fault("graph-ids"), is_late = has_fault("late-clock");
+  Tracer& t = tracer();
+  if (graph_id && hangs) hang("a graph was replayed under the profiler");
+  if (work.kind == Work::KERNEL && t.kernels_to_lose) return void(t.kernels_to_lose--);
+  if (graph_id && std::exchange(t.latest_graph_launch, call.correlation) == call.correlation && drops) return;
+  if (is_late) start_ns += LATE_CLOCK_NS, end_ns += LATE_CLOCK_NS;
   auto keep = [&](auto& activity, CUpti_ActivityKind kind) {
     activity.kind = kind;
     activity.start = ticks(start_ns);
@@ -119,7 +130,7 @@ void record(Call& call, const Stream& stream, const Work& work, uint64_t start_n
     activity.deviceId = stream.device;
     activity.contextId = stream.device + 1;
     activity.streamId = stream.id;
-    activity.correlationId = call.correlation;
+    activity.correlationId = graph_id && confuses_ids && t.starts > 1 ? 0 : call.correlation;
     activity.graphId = graph_id;
     call.device_records.push_back(as_bytes(activity));
   };
@@ -151,6 +162,8 @@ void record(Call& call, const Stream& stream, const Work& work, uint64_t start_n
 using namespace simulator;
 
 extern "C" {
+int diag_simulator_profiler_starts() { return tracer().starts; }
+
 CUptiResult cuptiGetVersion(uint32_t* version) {
   *version = CUPTI_API_VERSION;
   return CUPTI_SUCCESS;
@@ -170,6 +183,8 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 
 CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) {
   tracer().clock = clock;
+  if (has_fault("lost-kernels")) tracer().kernels_to_lose = tracer().starts;
+  tracer().starts++;
   return CUPTI_SUCCESS;
 }
 

@@ -84,11 +84,14 @@ int ncclBroadcast(const void*, void* to, size_t count, int type, int root, Commu
 }
 
 int ncclSend(const void*, size_t, int, int, Communicator*, void* stream) {
+  LOCKED;
+  for (Stream* each : streams()) each->awaits_message = false;  // the peer answers what it is sent
   return collective("ncclDevKernel_SendRecv_simulated", stream);
 }
 
-int ncclRecv(void* to, size_t count, int type, int peer, Communicator* communicator, void* stream) {
-  return ncclSend(to, count, type, peer, communicator, stream);
+int ncclRecv(void*, size_t, int, int, Communicator*, void* stream) {
+  stream_of(stream).awaits_message = has_fault("posted-receive");
+  return collective("ncclDevKernel_SendRecv_simulated", stream);
 }
 
 int ncclAlltoAll(const void* from, void*, size_t count, int type, Communicator* communicator, void* stream) {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -35,6 +36,18 @@ inline int64_t setting(const char* variable, int64_t otherwise) {
   return text ? atoll(text) : otherwise;
 }
 
+// A fault of real drivers and profilers, which tests turn on by name in DIAG_SIMULATOR_FAULTS.
+inline bool has_fault(const char* name) {
+  const char* faults = getenv("DIAG_SIMULATOR_FAULTS");
+  return faults && strstr(faults, name);
+}
+
+// Where a real GPU would hang, a test should fail at once.
+[[noreturn]] inline void hang(const char* why) {
+  fprintf(stderr, "diag: a real GPU would hang here: %s\n", why);
+  _Exit(70);
+}
+
 // One piece of work on a stream.
 struct Work {
   enum Kind { KERNEL, COPY, MEMSET } kind;
@@ -57,6 +70,7 @@ struct Stream {
   uint64_t busy_until_ns = 0;
   uint64_t work_done = 0;
   Graph* capture = nullptr;
+  bool awaits_message = false;  // NCCL's receive is posted on it
 };
 
 // An API call, which CUPTI reports when it ends.

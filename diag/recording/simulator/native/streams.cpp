@@ -111,8 +111,11 @@ cudaError_t cudaDeviceSynchronize() {
   uint64_t done_ns = 0;
   {
     LOCKED;
-    for (Stream* stream : streams())
-      if (stream->device == current_device()) done_ns = std::max(done_ns, stream->busy_until_ns);
+    for (Stream* stream : streams()) {
+      if (stream->device != current_device()) continue;
+      if (stream->awaits_message) hang("the whole device was synchronised while a receive was posted");
+      done_ns = std::max(done_ns, stream->busy_until_ns);
+    }
   }
   return wait_until(done_ns);
 }
