@@ -47,7 +47,8 @@ def redact(text: str, is_source: bool = False) -> str:
     """For text that the user's program or its libraries wrote, and that diag quotes."""
     variables = tuple((name, os.environ.get(name, "")) for name in list(os.environ))
     values = _private_values(tuple(_arguments), variables, is_source)
-    return without_url_secrets(values.sub(HIDDEN, text) if values else text)
+    text = without_url_secrets(text)  # first, since a URL with a value hidden in it may no longer look like one
+    return values.sub(HIDDEN, text) if values else text
 
 
 def quoted(text: str, width: int) -> str:

@@ -25,8 +25,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(scope="session")
-def nsys():
+@pytest.fixture
+def nsys(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIAG_CACHE", str(tmp_path / "cache"))  # where the reports go
     try:
         return Nsys.find()
     except DiagError:

@@ -72,7 +72,7 @@ def test_ctrl_c_lets_nsys_write_its_report(nsys):
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         wait_until(Path("began").exists)
         process.send_signal(signal.SIGINT)
-    assert (process.returncode, Path("run/capture.nsys-rep").exists()) == (130, True)
+    assert (process.returncode, Path("run/capture.sqlite").exists()) == (130, True)
 
 
 @pytest.mark.slow

@@ -1,15 +1,17 @@
 """`diag nsys` with the real nsys, which records NVTX ranges without a GPU."""
 
+import os
 import shlex
-import sqlite3
+import shutil
 import sys
-from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import diag
-from tests.support.running import TINY, cli, cli_json, write
+from diag.recording.parent.nsys_export import export_for_sharing
+from tests.support.running import TINY, cli, cli_json, files_holding, real_trace, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("nsys")]
 PROGRAM = """
@@ -17,35 +19,44 @@ import sys, time, nvtx
 for _ in range(4):
     with nvtx.annotate("frame"):
         time.sleep(0.01)
+with nvtx.annotate(sys.argv[-1]):
+    print(sys.argv)
 sys.exit(int(sys.argv[1]))
 """
 
 
-def test_our_ranges_are_captured_exported_and_read_back_and_any_leak_is_told(monkeypatch):
+@pytest.fixture(autouse=True)
+def a_secret(monkeypatch):
     monkeypatch.setenv("API_TOKEN", "hunter2" * 200)
-    write("tiny.py", TINY + "import os\nassert os.environ['API_TOKEN']\n")
+
+
+def test_our_ranges_are_captured_exported_and_read_back_with_no_variable():
+    write("tiny.py", TINY + "import os\nprint(os.environ['API_TOKEN'])\n")
     (run,) = cli_json("nsys", "tiny.py", "--device", "cpu", "--out", "50%run")["runs"]
     assert (run["traced"]["steps"], run["traced"]["steps_from"]) == (32, "diag's ranges")
     assert run["warnings"][-1].startswith("The capture holds no kernels")
-    with closing(sqlite3.connect("50%run/runs/1-eager/capture.sqlite")) as export:
-        workers = str(export.execute("SELECT value FROM META_DATA_CAPTURE WHERE name LIKE '%ENVIRONMENT%'").fetchall())
-    assert ("PATH=" in workers, "hunter2" in workers) == (True, False)
-    # On some machines nsys also reads the environment of the processes around it. Then the user must be told.
-    holders = {file.stem for file in Path("50%run").rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()}
-    assert holders == ({"capture"} if "secrets included" in run["warnings"][0] else set())
-    assert diag.analyze("50%run/runs/1-eager/capture.nsys-rep").runs[0].traced.wall_us == run["traced"]["wall_us"]
+    assert files_holding("50%run", "hunter2") == files_holding("50%run", "PATH=") == []
+    (report,) = Path(os.environ["DIAG_CACHE"]).rglob("*.nsys-rep")
+    assert (str(report) in " ".join(run["notes"]), report.parent.stat().st_mode & 0o77) == (True, 0)
+    assert diag.analyze(report).runs[0].traced.wall_us == run["traced"]["wall_us"]
 
 
-def test_any_program_is_captured_and_a_failing_one_is_reported(monkeypatch):
-    monkeypatch.setenv("API_TOKEN", "hunter2" * 200)
-    program = (sys.executable, write("my program.py", PROGRAM), 7)
-    (run,) = cli_json("nsys", "--step", "frame", "--out", "run", "--", *program, status=3)["runs"]
+def test_any_program_is_captured_and_a_failing_one_is_reported():
+    program = (sys.executable, write("my program.py", PROGRAM), 7, "hunter2-given")
+    words = ("--step", "frame", "--out", "run", "--env-var=KEY=hunter2", "--", *program)
+    (run,) = cli_json("nsys", *words, status=3)["runs"]
     assert (run["error"], run["traced"]["steps"]) == ("The program exited with status 7.", 4)
     assert diag.analyze("run", step="frame", window="range").runs[0].traced.steps_from == "'frame' ranges"
     assert diag.analyze("run", window="all").runs[0].traced.steps == 1
-    leaked = b"hunter2" in Path("run/capture.sqlite").read_bytes()
-    assert any("secrets included" in warning for warning in run["warnings"]) == leaked
-    assert not any("hunter2" in Path("run", name).read_text() for name in ("results.json", "report.html", "report.md"))
+    assert files_holding("run", "hunter2") == []
+
+
+def test_the_copy_of_a_real_capture_gives_the_same_figures():
+    original = real_trace("gpt27b_a100_reduce_overhead")
+    tool = SimpleNamespace(export=lambda report, export: shutil.copyfile(original, export))
+    export_for_sharing(tool, Path("whole.nsys-rep"), Path("copy.sqlite"))
+    (before,), (after,) = diag.analyze(original).runs, diag.analyze("copy.sqlite").runs
+    assert (after.device, after.step, after.kernels) == (before.device, before.step, before.kernels)
 
 
 def test_a_range_that_never_fired():

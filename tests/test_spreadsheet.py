@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from pathlib import Path
 
 import pytest
@@ -135,3 +136,23 @@ def test_the_largest_batch_is_a_guess_far_beyond_those_that_ran(largest, said):
     results = new_results("sweep", "m.py", [])
     results.sweep = Sweep(cells=[sweep_cell("a", 4)[0]], memory=[growth])
     assert said in " ".join(str(results).split())
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize(("saved", "written"), [("8,571", "1234,500"), ("8.571", "1234.500"), ("1,234.5", "1234.500")])
+def test_the_decimal_mark_is_found_in_any_column(delimiter, saved, written):
+    with FILE.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, delimiter=delimiter)
+        writer.writeheader(), writer.writerow({"speedup": "1", "step_us": saved})
+    append()
+    assert list(csv.DictReader(FILE.read_text().splitlines(), delimiter=delimiter))[1]["step_us"] == written
+
+
+def test_the_file_stays_the_same_file_for_its_links_and_its_other_writers():
+    append()
+    os.link(FILE, "linked.csv")
+    with FILE.open("a") as other_writer:
+        append()
+        other_writer.write("theirs\n")
+    assert Path("linked.csv").read_text() == FILE.read_text()
+    assert (len(FILE.read_text().splitlines()), sorted(os.listdir())) == (4, ["linked.csv", "sweep.csv"])

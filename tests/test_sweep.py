@@ -1,6 +1,8 @@
 """`diag sweep` on real workers."""
 
 import csv
+import os
+import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import diag
-from tests.support.running import DIAG, cli, wait_until, write
+from tests.support.running import DIAG, cli, cli_json, wait_until, write
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -65,3 +67,61 @@ def test_rows_that_cannot_be_written_fail_the_command_and_are_appended_by_the_ne
     Path("rows.csv").rmdir()
     cli(*words)
     assert (len(Path("rows.csv").read_text().splitlines()), Path("loads").read_text()) == (2, "1\n")
+
+
+SPLIT = "from layers import model, get_inputs"
+TWO_CELLS = ("sweep", "model.py", "--batch-size=1,4", "--rounds=2")
+
+
+def start_until_the_second_cell(*words):
+    write("layers.py", MODEL), write("model.py", SPLIT)
+    process = subprocess.Popen([*DIAG, *TWO_CELLS, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    wait_until(lambda: Path("loads").exists() and "4" in Path("loads").read_text())
+    process.terminate(), process.wait()
+    Path("go on").touch(), Path("loads").unlink()
+
+
+def batch_sizes_in(file):
+    return [row["batch_size"] for row in csv.DictReader(Path(file).read_text().splitlines())]
+
+
+def test_a_resumed_sweep_gives_another_csv_file_every_cell():
+    start_until_the_second_cell("--csv=first.csv")
+    cli(*TWO_CELLS, "--csv=second.csv")
+    assert (Path("loads").read_text().split(), batch_sizes_in("second.csv")) == (["4"], ["1", "4"])
+
+
+def test_a_sweep_is_not_resumed_once_a_module_that_it_imports_has_changed():
+    start_until_the_second_cell()
+    (old,) = Path("diag-runs").iterdir()
+    write("layers.py", MODEL.replace("Linear(16, 16)", "Linear(16, 64)"))
+    assert "layers.py changed" in cli(*TWO_CELLS, "--out", old, status=2).stderr
+    assert "so diag did not resume it" in cli_json(*TWO_CELLS)["notes"][0]
+    assert Path("loads").read_text().split() == ["1", "4"]
+
+
+def test_a_sweep_stops_where_an_installed_package_changes_under_it(monkeypatch):
+    write("site-packages/library.py", "")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([os.environ["PYTHONPATH"], "site-packages"]))
+    upgrade = "if os.path.exists('loads'): open('site-packages/library.py', 'w').write('VERSION = 2')\nimport library\n"
+    write("model.py", MODEL + upgrade), Path("go on").touch()
+    assert "library.py changed while the sweep ran" in cli(*TWO_CELLS, "--csv=rows.csv", "--out=sweep", status=2).stderr
+    assert (batch_sizes_in("rows.csv"), len(diag.load("sweep").sweep.cells)) == (["1"], 1)
+
+
+def test_a_cell_that_a_full_disk_failed_gets_its_good_row_next_time():
+    write("model.py", MODEL)
+    words = ("sweep", "model.py", "--batch-size=1", "--rounds=2", "--csv=rows.csv")
+    cli(*words, status=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)))
+    cli(*words)
+    assert [row["status"] for row in csv.DictReader(Path("rows.csv").read_text().splitlines())] == ["ok"]
+
+
+def test_a_folder_of_the_users_among_the_cells_is_untouched():
+    write("model.py", MODEL), write("out/cells/b1/notes.txt", "mine")
+    assert "is in the way" in cli(*TWO_CELLS, "--out=out", status=2).stderr
+    assert [str(path) for path in sorted(Path("out").rglob("*"))] == [
+        "out/cells",
+        "out/cells/b1",
+        "out/cells/b1/notes.txt",
+    ]

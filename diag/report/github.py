@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from diag.report.markdown import as_markdown
 from diag.results import Results
-from diag.units import printable
+from diag.units import for_log
 
 
 def report_to_github(results: Results) -> None:
@@ -26,4 +26,4 @@ def report_to_github(results: Results) -> None:
 
 def _escaped(value: object, also: str = "") -> str:
     special = "%\n" + also
-    return "".join(f"%{ord(letter):02X}" if letter in special else letter for letter in printable(str(value)))
+    return "".join(f"%{ord(letter):02X}" if letter in special else letter for letter in for_log(str(value)))

@@ -53,7 +53,11 @@ def _outcome(command, when_ready):
         first = process.stdout.readline() if when_ready else b""
         if when_ready:
             when_ready(process)
-        stdout, stderr = process.communicate(b"typed in", timeout=300)
+        try:
+            stdout, stderr = process.communicate(b"typed in", timeout=60)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
     files = {str(file): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     shutil.rmtree(folder)
     return Outcome((first + stdout).decode(), stderr.decode(), files, process.returncode)

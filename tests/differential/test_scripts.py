@@ -30,7 +30,7 @@ def test_the_interpreter_is_as_python_leaves_it():
 
 
 def test_files_with_the_names_of_diags_own_imports_stay_the_scripts():
-    modules = {f"{name}.py": f"WHOSE = 'my {name}'" for name in ("statistics", "psutil", "diag", "nvtx")}
+    modules = {f"{name}.py": f"WHOSE = 'my {name}'" for name in ("statistics", "diag", "nvtx")}
     assert is_measured_in_full(run_both("shadowing_modules", beside=modules))
 
 

@@ -177,3 +177,28 @@ def test_doctor_tries_it_and_says_how_to_mend_it():
 
     assert simulator()["ok"]
     assert "Install g++" in simulator(CXX="/no/compiler")["detail"]
+
+
+SAVES = """
+    import os, subprocess, torch, safetensors.torch
+    model = torch.nn.Linear(256, 256).cuda()
+    inputs = torch.ones(256)
+    torch.save(model.state_dict(), "best.pt")
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    subprocess.run("echo simulated >> train.log; rm old.pt", shell=True, check=True)
+    assert torch.load("best.pt")["weight"].shape == (256, 256) and not os.path.exists("old.pt")
+    for _ in range(40):
+        model(inputs.cuda())
+"""
+
+
+@pytest.mark.parametrize("command", [["run"], ["check"], ["profile", "--rounds=2"], ["sweep", "--rounds=2"]], ids=str)
+def test_the_users_files_stay_as_they_were(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(write("temporary/.keep", "").parent))
+    files = [write(name, "real") for name in ("best.pt", "model.safetensors", "train.log", "old.pt")]
+    document = cli_json(*command, "--simulate=t4", "--out=.", write("code/saves.py", SAVES))
+    assert [file.read_text() for file in files] == ["real"] * 4
+    (note,) = (note for note in document["runs"][0]["notes"] if "left your files as they were" in note)
+    assert "best.pt, model.safetensors, train.log" in note
+    written = Path(note.partition("which went to ")[2].partition(" instead")[0])
+    assert (written / tmp_path.relative_to("/") / "train.log").read_text() == "realsimulated\n"

@@ -1,5 +1,6 @@
 """Runs diag as a user would, and finds what the tests need."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -67,3 +68,10 @@ def wait_until(condition, seconds=180):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
+
+
+def files_holding(folder, text):
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    assert files
+    unpack = {".gz": gzip.decompress}
+    return [file.name for file in files if text.encode() in unpack.get(file.suffix, bytes)(file.read_bytes())]

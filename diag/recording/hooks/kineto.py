@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ _BLOCKS_MADE = (  # how many blocks of operator events the profiler has allocate
 )
 _GET_THREAD_STATE = "_ZN3c1020ThreadLocalDebugInfo7currentEv"
 _SET_THREAD_STATE = "_ZN3c1020ThreadLocalDebugInfo22_forceCurrentDebugInfoESt10shared_ptrIS0_E"
+_CONFIG_LOADER = "_ZN9libkineto12ConfigLoader8instanceEv"
+_STOP_CONFIG_THREAD = "_ZN9libkineto12ConfigLoader10stopThreadEv"
 _ONLY_ERRORS = 2
 
 
@@ -57,8 +59,9 @@ def start(device: torch.device, with_shapes: bool, with_stacks: bool) -> None:
         with_stack=with_stacks,
     )
     earlier = torch.empty(64, device="cpu")
-    with _quiet_kineto():
+    with _quiet_kineto(), _quiet_first_start():
         torch.autograd._prepare_profiler(settings.config(create_trace_id=True), settings.kineto_activities)
+    _keep_forks_safe()
     torch.autograd._enable_profiler(settings.config(), settings.kineto_activities)
     autograd_profiler._run_on_profiler_start()
     with _quiet_c10():  # torch warns of the first block that is freed and was allocated untraced: let that be ours
@@ -70,7 +73,8 @@ def start(device: torch.device, with_shapes: bool, with_stacks: bool) -> None:
 def stop() -> Any:
     """The recorded trace, which has `save(path)`. None if this thread's profiler never started."""
     try:
-        return torch.autograd._disable_profiler() if torch.autograd._profiler_enabled() else None
+        with _quiet_c10():  # torch warns of each range of the program's that is still open
+            return torch.autograd._disable_profiler() if torch.autograd._profiler_enabled() else None
     finally:
         autograd_profiler._run_on_profiler_stop()
 
@@ -78,6 +82,8 @@ def stop() -> Any:
 def drop_in_forked_child() -> None:
     """Stopping would call CUPTI, whose threads the child lacks. So its copy of the profiler's state is let go of."""
     autograd_profiler._run_on_profiler_stop()
+    if type(sys.getprofile()).__name__ == "TraceContext":  # torch's tracer of Python calls
+        sys.setprofile(None)
     if not torch.autograd._profiler_enabled():
         return
     try:
@@ -109,6 +115,17 @@ def operators_unrecorded() -> Iterator[None]:
 
 
 @cache
+def _keep_forks_safe() -> None:
+    """Kineto now has a thread that waits for new settings. A forked child would wait for that thread at its exit."""
+    if "KINETO_USE_DAEMON" in os.environ:  # then the thread is the program's own, and was there before
+        return
+    with suppress(OSError, AttributeError):
+        loader = ctypes.PYFUNCTYPE(ctypes.c_void_p)((_CONFIG_LOADER, _library("torch_cpu")))()
+        stop_thread = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((_STOP_CONFIG_THREAD, _library("torch_cpu")))
+        os.register_at_fork(before=partial(stop_thread, loader))
+
+
+@cache
 def _library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / f"lib{name}.so"))
 
@@ -131,6 +148,27 @@ def _quiet_kineto() -> Iterator[None]:
         yield
     finally:
         os.environ.pop("KINETO_LOG_LEVEL", None)
+
+
+@contextmanager
+def _quiet_first_start() -> Iterator[None]:
+    """Off the main thread, Kineto prints a harmless error through C's stderr. Python's own is left as it is."""
+    if sys.platform != "linux" or threading.get_ident() == threading.main_thread().ident:
+        yield
+        return
+    stream = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "stderr")
+    before, stream.value = stream.value, _null_stream()
+    try:
+        yield
+    finally:
+        stream.value = before
+
+
+@cache
+def _null_stream() -> int:
+    """It is never closed, since another thread may still be writing to it."""
+    open_stream = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)(("fopen", ctypes.CDLL(None)))
+    return int(open_stream(os.fsencode(os.devnull), b"we"))
 
 
 @contextmanager

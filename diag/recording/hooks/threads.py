@@ -94,9 +94,11 @@ class _Call:
     def __bool__(self) -> bool:
         if not self._is_on_main:
             sys.setprofile(None)
-        self.is_pending = False
-        _KEPT_ALIVE.discard(self)
-        self.callback(sys._getframe().f_back)
+        try:
+            self.callback(sys._getframe().f_back)
+        finally:
+            _KEPT_ALIVE.discard(self)
+            self.is_pending = False  # only now: under a tracer, Python 3.11 spins for ever on a call added during one
         return False
 
 

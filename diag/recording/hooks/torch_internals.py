@@ -61,8 +61,8 @@ def has_cuda_context(index: int) -> bool:
 
 @contextmanager
 def unseen_by_modes() -> Iterator[None]:
-    """For diag's own operators, which the program's FLOP counter or other mode must not count."""
-    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+    """For diag's own operators, which the program's autocast, FLOP counter or other mode must not meet."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
         yield
 
 

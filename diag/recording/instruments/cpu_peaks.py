@@ -15,7 +15,7 @@ _REPEATS = 4
 
 def measure_peaks() -> Peaks:
     """It draws no random number, since it may run inside the user's script."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         peaks = {name: _flops_per_s(getattr(torch, name)) for name in ("float64", "float32", "bfloat16", "float16")}
         source = torch.ones(_COPIED_ELEMENTS, dtype=torch.float32, device="cpu")
         target = source.clone()

@@ -17,9 +17,10 @@ MAX_COLLECTIONS = 50_000  # in one stretch of timed steps
 def timing_collections(found: list[Collection], step_ends_s: list[float]) -> Iterator[None]:
     moments: deque[tuple[float, tuple[int, int, int]]] = deque(maxlen=2 * MAX_COLLECTIONS)
     # The collector swallows whatever a callback raises, so a Ctrl-C that Python handled inside one would be lost.
-    # This one runs no Python code: formatting reads a property, and the property advances an iterator.
+    # This one runs no Python code, and no str(), which handles signals too: it formats a property whose value is "".
     noting = map(moments.append, zip(iter(time.perf_counter, None), iter(gc.get_count, None), strict=False))
-    callback = partial("{0.note}".format, type("Clock", (), {"note": property(partial(next, noting))})())
+    note = property(partial(next, map({None: ""}.get, noting)))
+    callback = partial("{0.note}".format, type("Clock", (), {"note": note})())
     gc.callbacks.append(callback)
     try:
         yield

@@ -1,10 +1,11 @@
 """Notices the calls of a program's outermost modules and compiled functions.
 
 torch's module hooks cannot serve: they turn off its fused layers, are pickled with the model, and are traced by Dynamo.
-So until the roots are known a descriptor stands on Module._call_impl. After that each root has a hook in the attribute
-that Module.compile() uses, which torch leaves out of copies and pickles. Both are withdrawn while compiled code runs.
+So a descriptor stands on `_call_impl`: that of Module until the roots are known, and then that of the roots' own classes.
+It is withdrawn while compiled code runs. No model gets an attribute.
 """
 
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +18,15 @@ import torch
 
 from diag.evidence import Probe
 from diag.recording.hooks.compiled_calls import watch_compiled_calls
-from diag.recording.hooks.patching import Leave, OnError, Watch, drop_own_frames, make_transparent, replace
+from diag.recording.hooks.patching import (
+    Leave,
+    OnError,
+    Watch,
+    drop_own_frames,
+    hide_from_dynamo,
+    make_transparent,
+    replace,
+)
 from diag.recording.hooks.ranges import Range
 from diag.recording.hooks.torch_internals import is_being_traced
 from diag.recording.observers.wrappers import WrapperProbe
@@ -27,7 +36,6 @@ from diag.trace import names
 OnRoot = Callable[[Any, tuple[Any, ...]], None]
 MAX_ROOTS = 32
 MAX_WITHDRAWALS = 200  # from Python 3.13, a class that has been changed a thousand times is slower for good
-_HOOK_ATTRIBUTE = "_compiled_call_impl"
 _CALLER = torch.nn.Module._wrapped_call_impl.__code__
 
 
@@ -49,10 +57,9 @@ class RootWatch:
         self._marker: Range | None = None
         self._compiled_calls = self._withdrawals = 0
         self._lock: Any = threading.RLock()
-        self._descriptor = ExitStack()
+        self._descriptors = ExitStack()
         on_error = on_error or recorder.on_error(Probe.MODEL_CALLS)
         self._watch = Watch(self._enter, on_error)
-        self._hook = _Hook(self._watch)
         watch_compiled_calls(stack, self._enter_compiled, on_error)
         stack.callback(self._close)
 
@@ -82,11 +89,11 @@ class RootWatch:
                 self._marks_forward = False
             self._close_marker()
 
-    def would_report(self) -> bool:
+    def _would_report(self) -> bool:
         return not self._is_inside and threading.get_ident() == self._thread
 
     def _enter(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
-        if not self.would_report() or is_being_traced():
+        if not self._would_report() or is_being_traced():
             return None
         if self._is_discovering and len(self._roots) < MAX_ROOTS:
             self._roots.setdefault(id(root), root)
@@ -109,9 +116,8 @@ class RootWatch:
             marker.__exit__()
 
     def _enter_compiled(self, context: Any) -> Leave:
-        root = self._wrappers.root_of(context) if self.would_report() else None
-        is_reported = root is not None and (self._is_discovering or id(root) in self._reported())
-        leave_root = self._enter(root, ()) if is_reported else None
+        root = self._wrappers.root_of(context) if self._would_report() else None
+        leave_root = self._enter(root, ()) if root is not None and self._is_root(root) else None
         with self._lock:
             self._compiled_calls += 1
             self._withdrawals += self._is_shown and self._is_discovering
@@ -143,22 +149,16 @@ class RootWatch:
         if self._is_discovering and self._withdrawals >= MAX_WITHDRAWALS:
             self._is_discovering = False
             self._recorder.warn(f"diag stopped looking for the model after {MAX_WITHDRAWALS} calls of compiled code.")
-        if self._is_discovering:
-            plain = vars(torch.nn.Module)["_call_impl"]
-            replace(self._descriptor, torch.nn.Module, "_call_impl", _Discoverer(plain, self, self._hook))
-            return
-        for root in self._reported().values():
-            if isinstance(root, torch.nn.Module) and vars(root).get(_HOOK_ATTRIBUTE) is None:
-                vars(root)[_HOOK_ATTRIBUTE] = self._hook
+        modules = [root for root in self._reported().values() if isinstance(root, torch.nn.Module)]
+        for kind in [torch.nn.Module] if self._is_discovering else set(map(type, modules)):
+            replace(self._descriptors, kind, "_call_impl", _CallImpl(kind, self._is_root, self._watch))
+
+    def _is_root(self, module: Any) -> bool:
+        return self._would_report() and (self._is_discovering or id(module) in self._reported())
 
     def _withdraw(self) -> None:
-        if not self._is_shown:
-            return
         self._is_shown = False
-        self._descriptor.close()
-        for root in self._reported().values():
-            if vars(root).get(_HOOK_ATTRIBUTE) is self._hook:
-                del vars(root)[_HOOK_ATTRIBUTE]
+        self._descriptors.close()
 
     def _close(self) -> None:
         self._watch.stop()
@@ -167,39 +167,37 @@ class RootWatch:
             self._followed.clear()
 
 
-class _Hook:
-    """Runs a module for Module._wrapped_call_impl."""
+class _CallImpl:
+    """Gives every reader torch's own method, except the outermost call of a root."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, kind: type, is_root: Callable[[Any], bool], watch: Watch) -> None:
+        self._kind, self._own, self._is_root, self._watch = kind, vars(kind).get("_call_impl"), is_root, watch
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = sys._getframe(1).f_locals["self"]  # not a stored one, since DataParallel's replicas share attributes
-        leave = self._watch.enter(module, (*args, *kwargs.values()))
-        try:
-            return module._call_impl(*args, **kwargs)
-        except BaseException as error:
-            drop_own_frames(error)
-            raise
-        finally:
-            if leave:
-                self._watch.leave(leave)
+    def __get__(self, module: Any, kind: Any) -> Any:
+        if self._own is None:
+            plain = super(self._kind, kind if module is None else module)._call_impl  # type: ignore[arg-type]
+        else:
+            plain = self._own.__get__(module, kind)
+        if self._is_root(module) and sys._getframe(1).f_code is _CALLER:
+            return partial(_watched_call, self._watch, module, plain)
+        return plain
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a module whose own __getstate__ keeps the attribute."""
-        return type(None), ()
+        """cloudpickle copies a script's own class whole. The copy gets torch's method."""
+        return operator.getitem, ([self.__get__(None, self._kind)], 0)
 
 
-class _Discoverer:
-    """Gives every reader torch's own method, except an outermost call of a module."""
+def _watched_call(watch: Watch, module: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    leave = watch.enter(module, (*args, *kwargs.values()))
+    try:
+        return call(*args, **kwargs)
+    except BaseException as error:
+        drop_own_frames(error)
+        raise
+    finally:
+        if leave:
+            watch.leave(leave)
 
-    def __init__(self, plain: Any, roots: RootWatch, hook: _Hook) -> None:
-        self._plain, self._roots, self._hook = plain, roots, hook
 
-    def __get__(self, module: Any, kind: type | None = None) -> Any:
-        if self._roots.would_report() and sys._getframe(1).f_code is _CALLER:
-            return self._hook
-        return self._plain.__get__(module, kind)
-
-
-make_transparent(_Hook.__call__)
+make_transparent(_watched_call)
+hide_from_dynamo(_CallImpl.__get__)

@@ -1,6 +1,7 @@
 """Starts the user's script under diag, and waits for it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,14 +22,20 @@ from diag.recording.simulator.environment import simulator_environment
 
 _START_UP = Path(__file__).parents[1] / "script" / "start_up"
 _POLL_S = 0.05
-_HIDE_START_UP = ("-I", "-E", "-S")  # with these flags Python would not import our sitecustomize
 
 
 def python_command(target: str, arguments: Sequence[str], is_module: bool) -> list[str]:
-    """With the flags that diag's own interpreter was given, as in `python -u -m diag run`."""
-    flags = [flag for flag in subprocess._args_from_interpreter_flags() if flag not in _HIDE_START_UP]  # type: ignore[attr-defined]
-    is_unbuffered = getattr(sys.__stdout__, "write_through", False) and not os.environ.get("PYTHONUNBUFFERED")
-    return [sys.executable, *flags, *["-u"] * is_unbuffered, *["-m"] * is_module, target, *arguments]
+    return [sys.executable, *_interpreter_flags(), *["-m"] * is_module, target, *arguments]
+
+
+def _interpreter_flags() -> list[str]:
+    """Those that diag's own interpreter was given, as in `python -u -m diag run`."""
+    if sys.flags.ignore_environment or sys.flags.no_site:  # with these Python would not import our sitecustomize
+        return []
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if flags and re.fullmatch(r"-[a-zA-Z]*[mc]", flags[-1]):
+        flags[-1:] = [flags[-1][:-1]] if len(flags[-1]) > 2 else []
+    return flags
 
 
 def script_environment(target: str, is_module: bool, settings: ScriptSettings) -> dict[str, str]:

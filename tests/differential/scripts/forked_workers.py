@@ -12,7 +12,7 @@ class WorkerState(torch.utils.data.Dataset):
         return 1
 
     def __getitem__(self, index):
-        hooks = [sys.gettrace(), sys.getprofile(), gc.callbacks, vars(model).get("_compiled_call_impl")]
+        hooks = [sys.gettrace(), sys.getprofile(), gc.callbacks, vars(type(model)).get("_call_impl")]
         patched = "diag" in torch.optim.SGD.step.__code__.co_filename
         return repr([gc.isenabled(), torch.autograd._profiler_enabled(), hooks, patched, model(torch.ones(16)).shape])
 

@@ -9,7 +9,7 @@ import cloudpickle
 import torch
 
 
-class Model(torch.nn.GRU):  # its __getstate__ keeps every attribute
+class Model(torch.nn.GRU):
     def forward(self, x):
         return super().forward(x)[0]
 

@@ -20,3 +20,4 @@ with cProfile.Profile() as profiler:
         step(model, optimizer)
 print(sorted((+lines).items()), sys.gettrace() is count_lines)
 print([row[0] for (file, _, name), row in pstats.Stats(profiler).stats.items() if file == step.__code__.co_filename])
+sys.settrace(None)
