@@ -25,11 +25,14 @@ def figures(shop: Workshop) -> Iterator[Figure]:
     )
 
     pairs = [_ratios(shop) for _ in range(_PAIRS)]
-    for what, turns in (("in the timed steps", _TIMED_TURNS), ("after the traced steps", _LATER_TURNS)):
+    for what, turns, limit in (
+        ("in the timed steps", _TIMED_TURNS, 0.02),
+        ("after the traced steps", _LATER_TURNS, 0.01),
+    ):
         slowdowns = sorted(statistics.median(ratios[turns]) - 1 for ratios in pairs)
         slowdown = statistics.median(slowdowns)
         measured = f"{slowdown:+.1%} (median of {_PAIRS} pairs; {slowdowns[0]:+.1%} to {slowdowns[-1]:+.1%})"
-        yield Figure(f"Slowdown {what}", measured, "under 2%", slowdown < 0.02)
+        yield Figure(f"Slowdown {what}", measured, f"under {limit:.0%}", slowdown < limit)
 
 
 def _ratios(shop: Workshop) -> list[float]:

@@ -117,10 +117,9 @@ def test_a_gpu_that_the_script_does_not_use_gets_no_context(run_with):
 
 
 @pytest.mark.parametrize(
-    ("variable", "has_peak"),
-    [({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, False), ({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, True)],
+    "variable", [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}]
 )
-def test_another_allocator_is_still_a_gpu_job(variable, has_peak, run_with):
+def test_another_allocator_is_still_a_gpu_job(variable, run_with):
     run, _ = run_with(TRAINING.format(device="cuda"), "", **variable)
     assert (run.error, run.on_gpu, run.step.kernel_us > 0) == (None, True, True)
-    assert has_peak or run.peak_memory_bytes is None
+    assert run.peak_memory_bytes != 0, "what was not counted is unknown"

@@ -66,11 +66,11 @@ def devices_in_use() -> list[torch.device]:
 
 
 def _held_bytes(device: torch.device) -> int:
-    """Where the allocator does not count, a context shows that the device is in use."""
-    counted = allocator_statistics(device)
-    if device.type == "cuda" and (not counted or is_caching_off()):
-        return int(has_cuda_context(device.index))
-    return counted.get("reserved_bytes.all.peak", 0)
+    """Only torch's own caching allocator is sure to count. With another, a context shows that the device is in use."""
+    reserved = allocator_statistics(device).get("reserved_bytes.all.peak", 0)
+    if device.type == "cuda" and (is_caching_off() or torch.cuda.get_allocator_backend() != "native"):
+        return reserved or int(has_cuda_context(device.index))
+    return reserved
 
 
 def synchronize(*devices: torch.device) -> None:

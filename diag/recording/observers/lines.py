@@ -76,8 +76,8 @@ class Tracer:
 
 def _users_frames() -> list[FrameType]:
     """Outermost first."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    return [frame for frame in reversed(frames) if locations.is_users(frame.f_code.co_filename)]
+    stack = traceback.walk_stack(sys._getframe(1))  # this frame, in a local of its own, would keep them all alive
+    return [frame for frame, _ in stack if locations.is_users(frame.f_code.co_filename)][::-1]
 
 
 class LineRanges:

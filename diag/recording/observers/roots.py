@@ -1,7 +1,7 @@
 """Notices the calls of a program's outermost modules and compiled functions.
 
 torch's module hooks cannot serve: they turn off its fused layers, are pickled with the model, and are traced by Dynamo.
-So a descriptor stands on `_call_impl`: that of Module until the roots are known, and then that of the roots' own classes.
+So a descriptor stands on `_call_impl`: that of Module until the roots are known, and then that of their own classes.
 It is withdrawn while compiled code runs. No model gets an attribute.
 """
 
