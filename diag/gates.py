@@ -87,8 +87,10 @@ def exit_status(results: Results, judgements: list[Judgement]) -> int:
 def exit_status_after_script(results: Results, judgements: list[Judgement]) -> int:
     """The script's own, as a shell gives it, since a scheduler may act on it. Only 1 is kept for the gates."""
     own, status = _status_of_results(results, judgements), results.script_status
-    if own == GATE_TRIPPED or not status:
+    if own == GATE_TRIPPED:
         return own
+    if not status:  # a script that succeeded does not fail because diag could not measure it
+        return own if judgements or results.unsaved else DONE
     return 128 - status if status < 0 else BACKEND_FAILED if status == GATE_TRIPPED else status
 
 

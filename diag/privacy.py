@@ -14,11 +14,12 @@ HIDDEN = "<hidden>"
 SHORTEST_SECRET, SHORTEST_ARGUMENT, SHORTEST_VARIABLE = 4, 6, 8
 SHORTEST_TOKEN = 16  # only a value this long is hidden in source code, where a model's name is no leak
 _SECRET_NAME = re.compile(
-    r"(?<![a-z])(token|secret|pass(word|wd|phrase)?|(api)?key|auth|credentials?|cookie|dsn|webhook)(?![a-z])", re.I
+    r"(?<![a-z])(token|secret|pwd?|pass(word|wd|phrase)?|(api)?key|auth|credentials?|cookie|dsn|webhook)(?![a-z])", re.I
 )
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*(=|$)|-[A-Za-z]|[+~]{0,2}[a-z_][a-z_\d.]*=(?=[^=])|--$")
 _SEPARATORS = re.compile(r"""[\s,;:="'{}\[\]&@]+""")
-_URL = re.compile(r"(?<=\w://)(?:([^\s/\"'<>]+)@)?([^\s?#\"'<>]*)([?#][^\s\"'<>]+)?")
+_LOGIN = r"""[^\s/"'<>]+|[^\s/:"'<>@]+:[^\s"'<>@]+"""  # a password may have a slash
+_URL = re.compile(rf"""(?<=\w://)(?:({_LOGIN})@)?([^\s?#;"'<>]*)([?#;][^\s"'<>]+)?""")
 _LONG_PATH_PART = re.compile(r"(?<=[/:])(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{20,}")  # as a webhook's token is
 _arguments: list[str] = []
 
@@ -30,7 +31,7 @@ def keep_private(arguments: Sequence[str]) -> None:
 
 def without_values(arguments: Sequence[str]) -> list[str]:
     """The names of the options, with a mark in place of each value."""
-    return [name + (HIDDEN if value else "") for name, value in map(_name_and_value, arguments)]
+    return [name + (HIDDEN if value else "") for name, value in _split(arguments)]
 
 
 def without_url_secrets(text: str) -> str:
@@ -46,7 +47,7 @@ def without_url_secrets(text: str) -> str:
 def redact(text: str, is_source: bool = False) -> str:
     """For text that the user's program or its libraries wrote, and that diag quotes."""
     variables = tuple((name, os.environ.get(name, "")) for name in list(os.environ))
-    values = _private_values(tuple(_arguments), variables, is_source)
+    values = _private_values(tuple(_arguments), variables, is_source, "torch" in sys.modules)
     text = without_url_secrets(text)  # first, since a URL with a value hidden in it may no longer look like one
     return values.sub(HIDDEN, text) if values else text
 
@@ -56,14 +57,18 @@ def quoted(text: str, width: int) -> str:
     return shorten(redact(text), width)
 
 
-def _name_and_value(argument: str) -> tuple[str, str]:
-    name = found[0] if (found := _OPTION.match(argument)) else ""
-    return name, argument[len(name) :]
+def _split(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Into an option's name and a value. What follows the name of a secret is its value, whatever it looks like."""
+    is_secret = False
+    for argument in arguments:
+        name = found[0] if (found := _OPTION.match(argument)) and not is_secret else ""
+        is_secret = name == argument and not name.endswith("=") and bool(_SECRET_NAME.search(name))
+        yield name, argument[len(name) :]
 
 
 @lru_cache(maxsize=4)
 def _private_values(
-    arguments: tuple[str, ...], variables: tuple[tuple[str, str], ...], is_source: bool
+    arguments: tuple[str, ...], variables: tuple[tuple[str, str], ...], is_source: bool, has_torch: bool
 ) -> re.Pattern[str] | None:
     named = [(name, value, SHORTEST_VARIABLE) for name, value in variables]
     named += [(name, value, SHORTEST_ARGUMENT) for name, value in _named_values(arguments)]
@@ -73,13 +78,26 @@ def _private_values(
     for name, value, usual in named:
         shortest = SHORTEST_SECRET if _SECRET_NAME.search(name) else SHORTEST_TOKEN if is_source else usual
         parts = [part for part in _SEPARATORS.split(value) if len(part) >= max(shortest, SHORTEST_VARIABLE)]
+        if " " in value and not _SECRET_NAME.search(f"{name} {value}"):  # a sentence, such as a commit's message
+            parts = [part for part in parts if not re.fullmatch("[A-Z]?[a-z]{,14}[.]?", part)]
         values |= {each for each in (value, *parts) if len(each) >= shortest and each.rstrip("/") not in code}
-    return re.compile("|".join(map(re.escape, sorted(values, key=len, reverse=True)))) if values else None
+    values -= _words_of_torch() if has_torch else set()
+    patterns = [
+        # In source, a short value that is not a whole string is a name, such as `loss` after `--sort-key loss`.
+        rf"""(?<=["']){re.escape(value)}(?=["'])""" if is_source and len(value) < SHORTEST_TOKEN else re.escape(value)
+        for value in sorted(values, key=len, reverse=True)
+    ]
+    return re.compile("|".join(patterns)) if patterns else None
+
+
+def _words_of_torch() -> set[str]:
+    """`float32` or `item` is no secret, and the diagnosis reads such words in the compiler's messages."""
+    torch = sys.modules["torch"]
+    return {*vars(torch), *dir(getattr(torch, "Tensor", None))}
 
 
 def _named_values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
-    for before, argument in zip(("", *arguments), arguments, strict=False):
-        name, value = _name_and_value(argument)
+    for before, (name, value) in zip(("", *arguments), _split(arguments), strict=False):
         if value:
             yield name or before, value
 

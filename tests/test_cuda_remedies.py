@@ -33,7 +33,7 @@ def test_a_librarys_allocation_failure_is_out_of_memory_even_when_wrapped(messag
 def test_a_raw_nsys_stream_is_not_a_range_that_never_began():
     Path("capture.qdstrm").touch()
     with pytest.raises(diag.DiagError, match="QdstrmImporter -i capture.qdstrm"):
-        _export(None, Path(), "diag.capture")
+        _export(None, Path(), Path(), "diag.capture")
 
 
 @pytest.mark.parametrize(

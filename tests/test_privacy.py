@@ -1,5 +1,7 @@
 """No argument's value, variable or secret in a URL stays in a run folder."""
 
+from pathlib import Path
+
 import pytest
 
 from diag import privacy
@@ -16,6 +18,7 @@ def no_arguments(monkeypatch):
     ("typed", "saved"),
     [
         ("--token abc --lr=0.1 -v -pabc data.csv -5", "--token ? --lr=? -v -p? ? ?"),
+        ("--pw --s3cr3t --lr 1", "--pw ? --lr ?"),
         ("trainer.key=abc +seed=1 YWJj== TOKEN=abc -- x", "trainer.key=? +seed=? ? ? -- ?"),
     ],
 )
@@ -27,6 +30,8 @@ def test_only_the_names_of_options_are_kept(typed, saved):
     ("url", "saved"),
     [
         ("postgres://ada:p%40ss@db:5432/runs", "postgres://?@db:5432/runs"),
+        ("s3://AKIA1:wJal/K7MD/bPx@bucket/k", "s3://?@bucket/k"),
+        ("https://host/x;token=abc", "https://host/x;?"),
         ("get('https://host/a.pt?sig=abc&x=1')", "get('https://host/a.pt??')"),
         ("https://hooks.example/services/T01/a1b2c3d4e5f6a7b8c9d0e1", "https://hooks.example/services/T01/?"),
         ("https://pytorch.org/docs/main/jit.html", "https://pytorch.org/docs/main/jit.html"),
@@ -46,6 +51,17 @@ def test_a_message_loses_values_and_their_parts_and_source_keeps_its_words(monke
     assert "line-t" not in privacy.quoted("x" * 10 + "line-two-of-a-key", 20)
 
 
+def test_a_value_that_is_an_ordinary_name_spoils_no_code_or_message():
+    import torch
+
+    privacy.keep_private(
+        ["--sort-key", "loss", "--label-key", "item", "--dtype", "float32", "--note", "try contiguous"]
+    )
+    assert privacy.redact("not contiguous: try contiguous") == "not contiguous: <hidden>"
+    assert privacy.redact("total += loss.item()", is_source=True) == "total += loss.item()"
+    assert privacy.redact(f"Tensor.item() on {torch.float32}") == "Tensor.item() on torch.float32"
+
+
 def test_a_url_in_a_strangers_trace_reaches_no_report(tmp_path):
     trace = host_bound().range("fetch https://ada:hush-pass@host/x", 1, 20).write(tmp_path / "t.json")
     cli("analyze", trace, "--out", "run")
@@ -61,15 +77,18 @@ def test_a_script_that_puts_its_secrets_everywhere(monkeypatch):
         @torch.compile(backend="eager")
         def forward(x, mode):
             return model(x) + (mode == "a")
-        for step in range(40):
+        for step in torch.utils.data.DataLoader(range(40), batch_size=None):
             with torch.profiler.record_function(f"load {given} {variable}"):
                 forward(torch.ones(4), f"{given} {variable} {step % 4}"), len("s3://ada:hush-url@bucket/x")
         raise RuntimeError(f"not compiled with CUDA, {given}")
     """
     monkeypatch.setenv("SOME_SETTING", "hush-variable")
+    Path("hush-tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(Path("hush-tmp").absolute()))
     script = write("train.py", code)
-    document = cli_json("run", "--out", "run", script, "--name", "hush-argument", "--key=hush", status=3)
-    assert document["command_line"][-4:] == [str(script), "--name", "<hidden>", "--key=<hidden>"]
+    document = cli_json("run", "--out", "run", script, "--name", "hush-argument", "--key=hush", "DataLoader", status=3)
+    assert document["command_line"][-5:] == [str(script), "--name", "<hidden>", "--key=<hidden>", "<hidden>"]
+    assert document["runs"][0]["step"]["phases_us"]["data loading"] > 0
     assert "recompile" in [finding["code"] for finding in document["runs"][0]["findings"]]
     assert "load <hidden> <hidden>" in [row["name"] for row in document["runs"][0]["ranges"]]
     assert files_holding("run", "hush") == []

@@ -1,6 +1,8 @@
 """`diag run` and diag.capture() on the user's own loops."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 
 import diag
 from tests.support.handmade import codes, only
-from tests.support.running import FAULTS, cli, cli_json, marked_line, write
+from tests.support.running import DIAG, FAULTS, cli, cli_json, marked_line, write
 
 pytestmark = pytest.mark.slow
 SETUP = """
@@ -145,7 +147,7 @@ def test_a_failing_script_shows_its_traceback_and_keeps_what_was_captured():
     ],
 )
 def test_a_script_that_cannot_be_measured_is_told_what_to_do(code, advice):
-    assert advice in cli_json("run", write("short.py", SETUP + code), status=3)["runs"][0]["error"]
+    assert advice in cli_json("run", write("short.py", SETUP + code))["runs"][0]["error"]
 
 
 DISTRIBUTED = (
@@ -234,3 +236,52 @@ def test_throwaway_modules_at_start_up_give_way_to_the_model():
     script = "import torch\nfor _ in range(9): torch.nn.Linear(4, 4)(torch.ones(4))\nmodel = torch.nn.GRUCell(4, 4)\n"
     (run,) = cli_json("run", write("s.py", script + "for _ in range(40): model(torch.ones(4))"))["runs"]
     assert (run["status"], "GRUCell" in run["environment"]["step"]) == ("ok", True)
+
+
+def test_a_step_function_that_was_imported_by_name():
+    write("engine.py", "def train_step(model, x):\n    return model(x)\n")
+    code = "import torch\nfrom engine import train_step\nfor _ in range(40): train_step(torch.relu, torch.ones(4))"
+    (run,) = cli_json("run", "--step", "train_step", write("train.py", code))["runs"]
+    assert run["traced"]["steps"] == 5
+
+
+def test_a_rank_takes_no_folder_that_holds_the_users_runs(monkeypatch):
+    write("experiment/runs/old/best.pt", "weights")
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "not this job's" in cli("run", "--out", "experiment", write("s.py", ""), status=2).stderr
+
+
+def test_a_fault_in_the_analysis_does_not_reach_the_code_after_a_capture(monkeypatch, capsys):
+    def run_out_of_memory(folder):
+        raise MemoryError
+
+    monkeypatch.setattr("diag.api.in_script.diagnose_folder", run_out_of_memory)
+    with diag.capture(out="run") as capture:
+        capture.step()
+    assert "diag wrote no report" in capsys.readouterr().err
+
+
+def test_a_script_that_wants_a_clean_git_tree():
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    code = "import subprocess; print(repr(subprocess.check_output(['git', 'status', '--short', 'diag-runs'])))"
+    assert cli("run", write("s.py", code)).stdout.startswith("b''")
+
+
+def test_a_script_that_clears_the_folder_that_out_lies_in():
+    code = """
+        import os, shutil, torch
+        shutil.rmtree("experiment"), os.mkdir("experiment")
+        model = torch.nn.Linear(4, 4)
+        for _ in range(40):
+            model(torch.ones(4))
+    """
+    cli("run", "--out", "experiment/diag", write("s.py", code))
+    assert diag.load("experiment/diag").runs[0].traced.steps == 5
+
+
+def test_ctrl_c_at_a_terminal_ends_diag_as_it_ends_the_script():
+    keyboard, terminal = os.openpty()
+    command = [*DIAG, "run", write("s.py", "raise KeyboardInterrupt")]
+    done = subprocess.run(command, stdin=terminal, capture_output=True, text=True)
+    os.close(keyboard), os.close(terminal)
+    assert (done.returncode, "Report:" in done.stdout) == (-signal.SIGINT, True)

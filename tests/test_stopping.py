@@ -1,12 +1,14 @@
 """--stop, and the budgets at which diag's profiler stops by itself."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 import diag
-from tests.support.running import cli, write
+from tests.support.running import DIAG, cli, write
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -44,20 +46,63 @@ def test_stop_lets_a_checkpoint_that_is_being_written_finish():
     code = """
 def save():
     with open("last.pt", "wb", buffering=0) as file:
-        for _ in range(60):
-            file.write(b"x"), time.sleep(0.1)
+        for pause_s in (0.1, 0.1, 4, 0.1):
+            file.write(b"x" * 15), time.sleep(pause_s)
+    time.sleep(1), open("second shard", "w").close()
+def monitor(log=open("log", "w")):
+    while True:
+        print("alive", file=log, flush=True), time.sleep(0.05)
+threading.Thread(target=monitor, daemon=True).start()
 for step in range(99):
     model(torch.ones(4))
     if step == 31:
         threading.Thread(target=save).start()
 """
-    cli("run", "--stop", write("train.py", MODEL + code))
-    assert Path("last.pt").read_bytes() == b"x" * 60
+    said = cli("run", "--stop", write("train.py", MODEL + code)).stderr
+    assert (Path("last.pt").read_bytes(), Path("second shard").exists()) == (b"x" * 60, True)
+    assert ("last.pt" in said, "/log" in said, "not finished" in said) == (True, False, False)
+
+
+def test_stop_leaves_the_shells_own_processes_alone():
+    script = write("train.py", MODEL + "while True: model(torch.ones(4))")
+    subprocess.run(["bash", "-c", 'exec "$@" > >(tee log)', "-", *DIAG, "run", "--stop", script], capture_output=True)
+    assert "Report:" in Path("log").read_text()
+
+
+def test_stop_holds_where_diag_gave_way_to_the_scripts_profiler():
+    code = """
+for step in range(99):
+    model(torch.ones(4))
+    if step == 10:
+        torch.profiler.profile().start()
+print("ran to its end")
+"""
+    assert "ran to its end" not in cli("run", "--stop", write("train.py", MODEL + code)).stdout
+
+
+def test_ranks_stop_at_one_step_although_one_reaches_its_budget_sooner():
+    code = """
+torch.distributed.init_process_group("gloo")
+model, rank = torch.nn.parallel.DistributedDataParallel(model), torch.distributed.get_rank()
+optimizer, x = torch.optim.SGD(model.parameters()), torch.ones(4)
+try:
+    for step in range(200):
+        open(f"step of {rank}", "w").write(str(step))
+        [x.add(1) for _ in range(3000 * rank)]
+        model(x).sum().backward(), optimizer.step()
+finally:
+    torch.save(model.state_dict(), "final.pt")
+"""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    words = ["-m", "diag", "run", "--stop", "--max-events=8000", "--out=run", write("ddp.py", MODEL + code)]
+    subprocess.run([sys.executable, *launcher, *words], check=True, capture_output=True, timeout=200)
+    assert (Path("final.pt").exists(), [file.read_text() for file in Path().glob("step of *")]) == (False, ["32"] * 2)
+    assert ["budget" in " ".join(run.warnings) for run in diag.analyze("run").runs] == [False, True]
 
 
 def test_a_script_that_ends_before_stop_keeps_what_it_left_running():
     code = "print(subprocess.Popen(['sleep', '300'], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid)"
-    uploader = psutil.Process(int(cli("run", "--stop", write("s.py", MODEL + code), status=3).stdout.split()[0]))
+    uploader = psutil.Process(int(cli("run", "--stop", write("s.py", MODEL + code)).stdout.split()[0]))
     assert uploader.status() == psutil.STATUS_SLEEPING
     uploader.kill()
 

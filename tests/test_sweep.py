@@ -109,6 +109,12 @@ def test_a_sweep_stops_where_an_installed_package_changes_under_it(monkeypatch):
     assert (batch_sizes_in("rows.csv"), len(diag.load("sweep").sweep.cells)) == (["1"], 1)
 
 
+def test_a_module_that_the_target_generates_is_no_change_of_code():
+    generate = "import importlib\nopen('made.py', 'w').write('X = 1')\nimportlib.invalidate_caches()\nimport made\n"
+    write("model.py", MODEL + generate), Path("go on").touch()
+    assert len(cli_json(*TWO_CELLS)["sweep"]["cells"]) == 2
+
+
 def test_a_cell_that_a_full_disk_failed_gets_its_good_row_next_time():
     write("model.py", MODEL)
     words = ("sweep", "model.py", "--batch-size=1", "--rounds=2", "--csv=rows.csv")

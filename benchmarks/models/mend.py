@@ -14,6 +14,7 @@ def without_breaks(model: nn.Module) -> None:
 
 
 def without_guards(model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Any]:
+    """The bound that the `guards` prediction gives. It is unsafe in a real job, so diag never advises it."""
     forward = model.forward
     model.forward = torch.compile(lambda x: forward(x))  # Dynamo skips the frames of torch's own modules
     with torch.no_grad():

@@ -1,5 +1,7 @@
 """Diagnosing somebody's own loop: from inside with capture(), or from outside with run_script()."""
 
+import atexit
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +35,7 @@ class Capture:
     def __init__(self, out: PathLike | None, plan: StepPlan) -> None:
         self._out, self._plan = out, plan
         self._run: ScriptRun | None = None
+        self._evidence: Evidence | None = None  # once the block has ended
         self._results: Results | None = None
 
     def __enter__(self) -> "Capture":
@@ -47,7 +50,7 @@ class Capture:
         folder, self._evidence_folder = claim_evidence_folder(Path(self._out) if self._out else None, script)
         self._folder = folder.resolve()
         keep_private(sys.argv[1:])
-        self._run = ScriptRun(self._evidence_folder, self._plan, script)
+        self._run = ScriptRun(self._evidence_folder, self._plan, script, is_from_start=False)
         return self
 
     def step(self) -> None:
@@ -58,32 +61,49 @@ class Capture:
     @property
     def done(self) -> bool:
         """Whether diag has all the steps that it needs."""
-        return self._results is not None or bool(self._run and self._run.done)
+        return self._evidence is not None or bool(self._run and self._run.done)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         run, self._run = self._run, None
         assert run
         if run.recorder.is_forked:
             return
         run.close()
+        self._evidence = run.evidence
+        if kind:  # the script may have little time left to save its work
+            atexit.register(self._write_report, os.getpid())
+        else:
+            self._write_report(os.getpid())
+
+    def _write_report(self, process: int) -> None:
+        """No fault of diag's may keep the script from what follows the block."""
+        from diag.recording.recorder import is_from_signal_handler
+
         try:
-            self._results = _conclude(self._folder, self._evidence_folder)
-        except DiagError as unreadable:  # the loop's own work goes on, even if the run folder has gone
-            self._results = diagnose_unsaved(
-                store.new_manifest("run", run.evidence.name), [run.evidence], str(unreadable)
-            )
+            if os.getpid() == process:
+                _ = self.results
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            print(f"diag wrote no report ({error!r}). Its evidence is in {self._folder}.", file=sys.stderr)
 
     @property
     def results(self) -> Results:
-        if self._results is None:
+        if self._evidence is None:
             raise DiagError("The results are ready only after the `with` block.")
+        if self._results is None:
+            try:
+                self._results = _conclude(self._folder, self._evidence_folder)
+            except DiagError as unreadable:  # the run folder may have gone
+                manifest = store.new_manifest("run", self._evidence.name)
+                self._results = diagnose_unsaved(manifest, [self._evidence], str(unreadable))
         return self._results
 
     def __repr__(self) -> str:
-        return str(self._results) if self._results else "<diag capture, not finished>"
+        return str(self.results) if self._evidence else "<diag capture, not finished>"
 
     def _repr_html_(self) -> str | None:
-        return self._results._repr_html_() if self._results else None
+        return self.results._repr_html_() if self._evidence else None
 
 
 def capture(
@@ -122,10 +142,10 @@ def run_script(
     keep_private(arguments)
     settings = ScriptSettings(str(evidence_folder), name, plan or StepPlan(), len(arguments), step, stop, simulate)
     command, environment = python_command(target, arguments, is_module), script_environment(target, is_module, settings)
-    files = PrivateFiles(_shared(folder), folder if rank_and_world() else None) if simulate else None
+    files = PrivateFiles(_shared(evidence_folder), folder if rank_and_world() else None) if simulate else None
     try:
         status, interrupted = run_to_its_end(
-            files.command(command) if files else command, environment, settings, output_to_stderr
+            command, files.command([]) if files else [], environment, settings, output_to_stderr
         )
     finally:
         where_writes_went = files and files.finish()
@@ -141,10 +161,11 @@ def run_script(
     evidence.notes += [where_writes_went] if where_writes_went else []
     manifest = store.new_manifest("run", target)
     try:
-        manifest = store.load(folder / store.MANIFEST, Manifest)
+        is_kept = (folder / store.MANIFEST).exists()
+        manifest = store.load(folder / store.MANIFEST, Manifest) if is_kept else manifest
         manifest.script_status, manifest.interrupted = status, interrupted
         store.save(file, evidence)
-        if job is None:
+        if job is None or not is_kept:
             store.save(folder / store.MANIFEST, manifest)
     except DiagError as error:
         results = diagnose_unsaved(manifest, [evidence], str(error))
@@ -154,9 +175,9 @@ def run_script(
     return results
 
 
-def _shared(folder: Path) -> list[Path]:
-    """The folders that a simulated script really writes to. --out itself may hold files of the user's."""
-    return [folder / store.EVIDENCE_FOLDERS, compiler_caches()]
+def _shared(evidence_folder: Path) -> list[Path]:
+    """The folders that a simulated script really writes to. The ranks of one machine have one view between them."""
+    return [evidence_folder.parent if rank_and_world() else evidence_folder, compiler_caches()]
 
 
 def _conclude(folder: Path, evidence_folder: Path) -> Results:

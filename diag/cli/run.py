@@ -1,3 +1,7 @@
+import os
+import signal
+import sys
+
 import click
 
 from diag.cli import options, output
@@ -79,4 +83,10 @@ def command(
     )
     job = rank_and_world()
     speaks = job is None or job[0] == 0
-    return output.conclude(results, as_json and speaks, fail_on, quiet=not speaks, ran_script=True)
+    status = output.conclude(results, as_json and speaks, fail_on, quiet=not speaks, ran_script=True)
+    if results.script_status == -signal.SIGINT and any(map(os.isatty, (0, 1, 2))):
+        # A shell leaves its loop after Ctrl-C only if the command died of the signal.
+        sys.stdout.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return status

@@ -71,6 +71,8 @@ def run_on_cluster(
         if jobs:
             command = ["scancel", "--quiet", *(job.job_id for job in jobs.values())]
             subprocess.run(command, capture_output=True, env=_without_filters())
+        for log in (*executor.folder.glob("*.out"), *executor.folder.glob("*.err")):
+            store.write_atomically(log, redact(log.read_text(errors="replace")))
     done = {name for name in jobs if (folder / CELLS / name / store.RESULTS).exists()}
     return {name: _why_failed(job) for name, job in jobs.items() if name not in done}
 

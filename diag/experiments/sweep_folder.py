@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from diag import store
 from diag.errors import DiagError
-from diag.recording.imported_code import Stamps, changed_since, stamps_in
+from diag.recording.imported_code import UNKNOWN, Stamps, changed_since, stamps_in
 from diag.recording.options import Options
 from diag.results import SCHEMA_VERSION, Results
 from diag.store import PathLike
@@ -56,7 +56,7 @@ class SweepFolder:
         """A file that was not the same for this cell as for those asked about before it, if there is one."""
         for stamps in stamps_in(self.cell(name)):
             for file, stamp in stamps.items():
-                if self._stamps.setdefault(file, stamp) != stamp:
+                if stamp == UNKNOWN or self._stamps.setdefault(file, stamp) != stamp:
                     return file
         return None
 

@@ -19,7 +19,7 @@ COLUMNS = (
     *("step_us", "samples_per_s", "tokens_per_s", "first_token_us", "iterations_per_s", "peak_memory_bytes"),
     *("baseline", "speedup", "verdict", *(f"{part}_us" for part in PARTS), "bound", "problem", "error"),
 )
-_IDENTITY = ("created", "backend", "batch_size", "seq_len", "dtype", "status")
+_IDENTITY = ("created", "target", "task", "backend", "batch_size", "seq_len", "dtype", "status")
 _FRACTIONS = ("speedup", *(column for column in COLUMNS if column.endswith(("_us", "_per_s"))))
 _HEADER_WITHIN_LINES = 20
 _MARKS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))

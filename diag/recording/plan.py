@@ -95,9 +95,13 @@ def claim_evidence_folder(out: Path | None, target: str) -> tuple[Path, Path]:
         evidence_folder = folder / own
         if evidence_folder.exists() or (folder / store.RESULTS).exists():
             raise DiagError(f"{folder} already holds a run, and a run is never overwritten. Choose another --out.")
+        if any(not entry.name.startswith("rank-") for entry in evidence_folder.parent.glob("*")):
+            raise DiagError(f"{evidence_folder.parent} holds files that are not this job's. Choose another --out.")
     try:
         evidence_folder.mkdir(parents=True)
     except OSError as error:
         raise DiagError(f"Cannot create {evidence_folder}: {error.strerror}.") from None
+    if not out and not (ignore := store.DEFAULT_ROOT / ".gitignore").exists():
+        store.write_atomically(ignore, "*\n")  # a script may refuse to train in a tree with untracked files
     store.save(folder / store.MANIFEST, store.new_manifest("run", target))
     return folder, evidence_folder.resolve()  # the script may change directory

@@ -1,11 +1,14 @@
 """Collects what the observers see, and keeps their faults from the program."""
 
+import inspect
 import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise, starmap
+from types import FrameType
 from typing import Any
 
 import msgspec
@@ -86,4 +89,13 @@ def is_from_signal_handler(error: Exception) -> bool:
     """A handler runs wherever the program happens to be, also inside diag. What it raises is the program's own."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {code_of(getattr(handler, "func", handler)) for handler in handlers if callable(handler)}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_code in codes for frame in frames) or any(starmap(_was_called_as_handler, pairwise(frames)))
+
+
+def _was_called_as_handler(interrupted: FrameType, frame: FrameType) -> bool:
+    """With a number and the interrupted frame. A handler often uninstalls itself before it raises."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest) if rest else None
+    arguments = [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
+    return any(isinstance(number, int) and given is interrupted for number, given in pairwise(arguments))

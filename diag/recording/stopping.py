@@ -3,47 +3,100 @@
 import ctypes
 import os
 import sys
+import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-MAX_WRITE_WAIT_S = 30.0
-_QUIET_S = 0.3
-_STOPPED = ".stopped"  # in the evidence folder, with the ids of the frozen workers
+MAX_SAVE_WAIT_S, MAX_RANK_WAIT_S = 30.0, 60.0
+_POLL_S = 0.1
+_LOG_QUIET_S, _SAVE_QUIET_S = 0.3, 10.0  # what has not changed for this long is taken to be idle
+_LOG_GROWTH_BYTES = 2**16  # a file that grows by this much in a moment is no log
+# In the evidence folder:
+_STEPPING = ".stepping"  # until this rank has taken its last step
+_STOPPED = ".stopped"  # with the ids of the frozen workers
 _CLEANERS = ("resource_tracker", "torch_shm_manager")  # these free the workers' shared memory, and then end
 _CLEANING_S = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def end_this_process(evidence_folder: Path) -> NoReturn:
-    """In the script. Its workers are frozen first, so that none reacts to its end. diag then kills them."""
-    this = psutil.Process()
-    try:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError, AttributeError):
-                stream.flush()
-        _let_writes_finish(this)
-        frozen = _freeze_descendants(this)
-        (evidence_folder / _STOPPED).write_text(" ".join(str(worker.pid) for worker in frozen))
-    finally:
-        os._exit(0)
+class Stopper:
+    """In the script."""
+
+    def __init__(self, evidence_folder: Path) -> None:
+        self._folder = evidence_folder
+        self._lasting: Collection[str] | None = None
+
+    def note_step(self) -> None:
+        """A file or a thread that is there from the first step on is a log or a service, and will not end."""
+        if self._lasting is None:
+            self._lasting = _work_under_way()
+            with suppress(OSError):
+                (self._folder / _STEPPING).touch()
+
+    def end_this_process(self) -> NoReturn:
+        """Its workers are frozen first, so that none reacts to its end. diag then kills them."""
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+            self._let_saves_finish()
+            frozen = _freeze_descendants(psutil.Process())
+            self._wait_for_other_ranks()
+            (self._folder / _STOPPED).write_text(" ".join(str(worker.pid) for worker in frozen))
+        finally:
+            os._exit(0)
+
+    def _let_saves_finish(self) -> None:
+        """A thread or a worker may be halfway through a checkpoint, which has already replaced the last good one."""
+        lasting, began_s = self._lasting or (), time.monotonic()
+        before, changed_s, has_spoken = _work_under_way(), began_s, False
+        while before and time.monotonic() - began_s < MAX_SAVE_WAIT_S:
+            time.sleep(_POLL_S)
+            now = _work_under_way()
+            growth = {name: abs(size - before.get(name, -1)) for name, size in now.items()}
+            moving = [name for name in now if growth[name] >= (_LOG_GROWTH_BYTES if name in lasting else 1)]
+            if moving:
+                before, changed_s = now, time.monotonic()
+            awaited = [name for name in now if name not in lasting or name in moving]
+            if time.monotonic() - changed_s > (_SAVE_QUIET_S if awaited else _LOG_QUIET_S):
+                break
+            if awaited and not has_spoken and time.monotonic() - began_s > 1:
+                print(f"diag: before stopping, waiting for what may be a save: {', '.join(awaited)}", file=sys.stderr)
+                has_spoken = True
+        if left := [name for name in _work_under_way() if name not in lasting]:
+            print(f"diag: stopping, although these have not finished: {', '.join(left)}", file=sys.stderr)
+
+    def _wait_for_other_ranks(self) -> None:
+        """One that is still in its last step would get an error from this rank's end, and run its `finally` blocks."""
+        (self._folder / _STEPPING).unlink(missing_ok=True)
+        deadline = time.monotonic() + MAX_RANK_WAIT_S
+        while any(self._folder.parent.glob(f"*/{_STEPPING}")) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
 
 
-def adopt_orphans() -> None:
-    """In diag, before the script starts, so that a worker whose parent has gone can still be found."""
+def adopt_orphans() -> set[psutil.Process]:
+    """In diag, before the script starts, so that a worker whose parent has gone can still be found.
+
+    Returns the children that diag has already, such as the `tee` of `> >(tee log)`. They are not the script's.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return set(psutil.Process().children(recursive=True))
 
 
-def kill_what_is_left(evidence_folder: Path) -> None:
+def kill_what_is_left(evidence_folder: Path, strangers: Collection[psutil.Process]) -> None:
     """In diag, after the script. One that ended by itself keeps whatever it left running."""
+    with suppress(OSError):
+        (evidence_folder / _STEPPING).unlink()
     mark = evidence_folder / _STOPPED
     if not mark.exists():
         return
-    workers = _freeze_descendants(psutil.Process())
+    workers = _freeze_descendants(psutil.Process(), strangers)
     for pid in mark.read_text().split():
         with suppress(psutil.Error):
             workers.add(psutil.Process(int(pid)))
@@ -51,13 +104,21 @@ def kill_what_is_left(evidence_folder: Path) -> None:
     for worker in workers:
         with suppress(psutil.Error):
             worker.kill()
-    psutil.wait_procs(psutil.Process().children(recursive=True), timeout=_CLEANING_S)
+    psutil.wait_procs(_descendants(psutil.Process(), strangers), timeout=_CLEANING_S)
 
 
-def _freeze_descendants(parent: psutil.Process) -> set[psutil.Process]:
+def _descendants(parent: psutil.Process, strangers: Collection[psutil.Process]) -> set[psutil.Process]:
+    found = set(parent.children(recursive=True))
+    for stranger in strangers:
+        with suppress(psutil.Error):
+            found -= {stranger, *stranger.children(recursive=True)}
+    return found
+
+
+def _freeze_descendants(parent: psutil.Process, strangers: Collection[psutil.Process] = ()) -> set[psutil.Process]:
     seen: set[psutil.Process] = set()
     frozen = set()
-    while new := set(parent.children(recursive=True)) - seen:  # one may start another before it is frozen
+    while new := _descendants(parent, strangers) - seen:  # one may start another before it is frozen
         seen |= new
         for process in new:
             with suppress(psutil.Error):
@@ -67,21 +128,16 @@ def _freeze_descendants(parent: psutil.Process) -> set[psutil.Process]:
     return frozen
 
 
-def _let_writes_finish(script: psutil.Process) -> None:
-    """A thread or a worker may be halfway through a checkpoint, which has already replaced the last good one."""
-    deadline, before = time.monotonic() + MAX_WRITE_WAIT_S, _files_being_written(script)
-    while before and time.monotonic() < deadline:
-        time.sleep(_QUIET_S)
-        before, now = _files_being_written(script), before
-        if before == now:
-            return
-    if before:
-        print(f"diag: stopping, although these files are still being written: {', '.join(before)}", file=sys.stderr)
+def _work_under_way() -> dict[str, int]:
+    """The files that are being written, with their sizes, and the threads that Python would wait for at exit."""
+    own = (threading.current_thread(), threading.main_thread())
+    threads = (thread for thread in threading.enumerate() if not thread.daemon and thread not in own)
+    return _files_being_written() | {f"thread {thread.name}": 0 for thread in threads}
 
 
-def _files_being_written(script: psutil.Process) -> dict[str, int]:
-    """With their sizes. Logs are left out: those are appended to, or are the standard streams."""
-    sizes = {}
+def _files_being_written() -> dict[str, int]:
+    """By this process and its workers, with their sizes. Not those that are appended to, nor the standard streams."""
+    script, sizes = psutil.Process(), {}
     for process in (script, *script.children(recursive=True)):
         with suppress(psutil.Error, OSError):
             for file in process.open_files():

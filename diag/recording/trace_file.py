@@ -9,9 +9,11 @@ from functools import cache
 from pathlib import Path
 
 from diag.privacy import redact
+from diag.trace.names import Kind, Role, role_of
 
 # Of all that a trace holds, only these names are text that the program made up, perhaps from its arguments.
-_RANGE_NAME = re.compile(rb'user_annotation",\s*"name": "(?!Optimizer\.|nccl:|gloo:)(.*)(?=",\s*"pid")')
+_RANGE_NAME = re.compile(rb'user_annotation",\s*"name": "(?!Optimizer\.|nccl:)(.*)(?=",\s*"pid")')
+_OWN_PATH = re.compile(rb'"traceName": "((?:[^"\\]|\\.)*)')  # it is in $TMPDIR
 
 
 def save_trace(export: Callable[[str], None], path: Path) -> None:
@@ -22,7 +24,9 @@ def save_trace(export: Callable[[str], None], path: Path) -> None:
             export(plain := str(Path(scratch, path.stem)))
             with open(plain, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as trace:
                 changes = [(name.span(1), as_saved(name[1])) for name in _RANGE_NAME.finditer(trace)]
-                for (start, end), name in changes:
+                if own_path := _OWN_PATH.search(trace, max(trace.rfind(b'"traceName"'), 0)):
+                    changes.append((own_path.span(1), path.stem.encode()))
+                for (start, end), name in sorted(changes):
                     _copy(trace, start - trace.tell(), target)
                     target.write(name)
                     trace.seek(end)
@@ -33,7 +37,9 @@ def save_trace(export: Callable[[str], None], path: Path) -> None:
 
 
 def _without_private_values(name: bytes) -> bytes:
-    return redact(name.decode(errors="replace")).encode()
+    """The ranges of torch and of diag stay whole, since the analysis knows them by name."""
+    text = name.decode(errors="replace")
+    return redact(text).encode() if role_of(Kind.ANNOTATION, text) == Role.RANGE else name
 
 
 def _copy(source: mmap.mmap, n_bytes: int, target: gzip.GzipFile) -> None:

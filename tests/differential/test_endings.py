@@ -48,13 +48,20 @@ def to_each_process(process, number):
         each.send_signal(number)
 
 
+def to_each_with_the_word_diag(process, number):
+    """As `pkill -f` does."""
+    for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        if each.pid == process.pid or any("import diag" in word for word in each.cmdline()):
+            each.send_signal(number)
+
+
 @pytest.mark.parametrize(
     ("send", "number"),
     [
         (to_its_group, signal.SIGINT),
         (to_the_process, signal.SIGINT),
         (to_each_process, signal.SIGTERM),
-        (to_the_process, signal.SIGUSR1),
+        (to_each_with_the_word_diag, signal.SIGUSR1),
     ],
 )
 def test_each_signal_arrives_once_and_the_script_decides_when_to_end(send, number):

@@ -50,11 +50,17 @@ def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
 
 
 def watch_calls(
-    stack: ExitStack, owner: Any, name: str, on_call: Callable[..., Leave | None], on_error: OnError
+    stack: ExitStack,
+    owner: Any,
+    name: str,
+    on_call: Callable[..., Leave | None],
+    on_error: OnError,
+    stays: bool = False,
 ) -> None:
     """For anything that the user's code calls. `on_call` gets the arguments, and may return what to call afterwards.
 
-    It cannot change the call or make it fail. Dynamo sees only the original, and so does a pickle.
+    It cannot change the call or make it fail. Dynamo sees only the original. A stand-in that `stays` is left idle and
+    not removed: the program may hold a module's function, and can pickle it only while the module has that same one.
     """
     found = inspect.getattr_static(owner, name)
     binding = type(found) if isinstance(found, (staticmethod, classmethod)) else None
@@ -80,7 +86,7 @@ def watch_calls(
 
     def remove() -> None:
         watch.stop()
-        if not was_traced:  # compiled code now guards on the stand-in, and would be recompiled without it
+        if not (stays or was_traced):  # compiled code guards on the stand-in, and would be recompiled without it
             patch.close()
 
     note_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo runs it, and does not trace it

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from diag.privacy import quoted
+from diag.recording.recorder import is_from_signal_handler
 
 _PHRASES = (
     (
@@ -31,7 +32,9 @@ def in_plain_words(reason: str, local_names: Mapping[str, Any], global_names: Ma
         try:
             now = _value(ast.parse(equality[1], mode="eval").body, {**global_names, **local_names})
             plain = f"{equality[1]} changed from {equality[2]} to {quoted(repr(now), 40)}"
-        except Exception:  # the user's own attributes can raise anything
+        except Exception as error:  # the user's own attributes can raise anything
+            if is_from_signal_handler(error):
+                raise
             plain = f"{equality[1]} is no longer {equality[2]}"
     for pattern, phrase in _PHRASES:
         if not plain and (found := re.match(pattern, guard)):

@@ -28,7 +28,7 @@ class LoaderProbe:
             self._made_at[loader] = locations.locate(locations.users_stack())
 
     def _on_epoch(self, loader: Any) -> None:
-        with suppress(Exception):  # a dataset may have no length
+        with suppress(TypeError, NotImplementedError):  # a dataset may have no length
             self.iterators_made += _has_plain_length(loader) and len(loader) > _FEW_BATCHES
         found = Loader(
             at=self._made_at.get(loader, Location()) if isinstance(loader, Hashable) else Location(),

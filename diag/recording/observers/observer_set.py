@@ -16,7 +16,7 @@ from diag.recording.recorder import Recorder
 
 
 class Observers:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, is_from_start: bool = True) -> None:
         self.recorder = recorder
         self.stack = ExitStack()
         self.ran_eagerly: set[CodeType] = set()
@@ -27,7 +27,7 @@ class Observers:
         self.captures = CaptureWatch(recorder, self.stack)
         self._fused = FusedKernelProbe(recorder, self.stack)
         self.loaders = LoaderProbe(recorder, self.stack)
-        watch_settings(recorder, self.stack)
+        watch_settings(recorder, self.stack, is_from_start)
 
     def describe_kernels(self) -> None:
         with self.recorder.probing(Probe.FUSED_KERNELS):

@@ -12,17 +12,18 @@ from diag.recording.hooks.patching import watch_calls
 from diag.recording.recorder import Recorder
 
 
-def watch_settings(recorder: Recorder, stack: ExitStack) -> None:
+def watch_settings(recorder: Recorder, stack: ExitStack, is_from_start: bool) -> None:
     def watch(owner: Any, function: str, setting: Callable[..., str]) -> None:
         def on_call(*args: Any, **kwargs: Any) -> None:
             if frames := locations.users_stack():
                 recorder.evidence.set_at[setting(*args, *kwargs.values())] = locations.locate(frames)
 
-        watch_calls(stack, owner, function, on_call, recorder.on_error(Probe.SETTINGS))
+        watch_calls(stack, owner, function, on_call, recorder.on_error(Probe.SETTINGS), stays=owner is torch)
 
-    watch(torch, "set_default_dtype", lambda dtype: f"default dtype {str(dtype).removeprefix('torch.')}")
-    watch(torch, "set_num_threads", lambda *_: "threads")
-    watch(torch, "use_deterministic_algorithms", lambda *_: "deterministic")
+    if is_from_start:  # later, the program may hold the originals, and could no longer pickle them
+        watch(torch, "set_default_dtype", lambda dtype: f"default dtype {str(dtype).removeprefix('torch.')}")
+        watch(torch, "set_num_threads", lambda *_: "threads")
+        watch(torch, "use_deterministic_algorithms", lambda *_: "deterministic")
     for hook in ("forward_hook", "forward_pre_hook", "full_backward_hook"):
         watch(torch.nn.Module, f"register_{hook}", lambda *_: "hook")
     for mode in (torch.autograd.set_detect_anomaly, torch.autograd.detect_anomaly):

@@ -52,21 +52,22 @@ def script_environment(target: str, is_module: bool, settings: ScriptSettings) -
 
 
 def run_to_its_end(
-    command: list[str], environment: dict[str, str], settings: ScriptSettings, to_stderr: bool
+    command: list[str], launcher: list[str], environment: dict[str, str], settings: ScriptSettings, to_stderr: bool
 ) -> tuple[int, bool]:
     """Its exit status, and whether it was interrupted. The script alone decides when to end."""
-    if settings.stop:
-        stopping.adopt_orphans()
+    strangers = stopping.adopt_orphans() if settings.stop else set()
     witness = Witness(command[1:])
     try:
         # It inherits every open file that diag was given, as in `3>log` or `<(command)`.
-        script = subprocess.Popen(command, stdout=2 if to_stderr else None, env=environment, close_fds=False)
+        script = subprocess.Popen(
+            [*launcher, *command], stdout=2 if to_stderr else None, env=environment, close_fds=False
+        )
         with _catching_signals() as received:
             witness.watch_over(script.pid)
             numbers = _pass_on_signals(received, script, witness)
     finally:
         witness.dismiss()
-    stopping.kill_what_is_left(Path(settings.evidence_folder))
+    stopping.kill_what_is_left(Path(settings.evidence_folder), strangers)
     return script.returncode, bool(numbers & {signal.SIGINT, signal.SIGTERM})
 
 

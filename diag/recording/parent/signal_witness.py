@@ -23,11 +23,12 @@ SAME_SENDING_S = 0.25  # a sender may go through a job's processes one by one
 
 class Witness:
     def __init__(self, script_command: Sequence[str]) -> None:
-        # With the script's words in its command line, `pkill -f train.py` finds both or neither.
+        # With the script's words in its command line and none of diag's, `pkill -f` finds both or neither.
+        *python, code = python_module(__name__)
         self._process = subprocess.Popen(
-            [*python_module(__name__), *script_command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+            [*python, "exec(input())", *script_command], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
-        self._ask("ready 0")
+        self._ask(f"{code}\nready 0")
 
     def watch_over(self, script: int) -> None:
         """If diag is killed outright, the witness ends the script and its workers."""

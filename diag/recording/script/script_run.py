@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -48,14 +48,22 @@ _MANY_THREADS = (
 
 class ScriptRun:
     def __init__(
-        self, evidence_folder: Path, plan: StepPlan, name: str, options: dict[str, Setting] | None = None
+        self,
+        evidence_folder: Path,
+        plan: StepPlan,
+        name: str,
+        options: dict[str, Setting] | None = None,
+        will_stop: bool = False,
+        is_from_start: bool = True,
     ) -> None:
+        """With `will_stop` the process is about to be ended at some step, so steps are still seen after close()."""
+        self.will_stop = will_stop
         job = rank_and_world()
         self.evidence_folder, self.plan = evidence_folder, plan
         self.evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
         self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.sync, **(options or {})}
         self.recorder = Recorder(self.evidence)
-        self.observers = Observers(self.recorder)
+        self.observers = Observers(self.recorder, is_from_start)
         self.roots = RootWatch(self.recorder, self.observers.stack, self.observers.wrappers, self.give_up)
         self.keeps_discovering = False  # where the script builds a model for each step
         self.done = False
@@ -137,7 +145,8 @@ class ScriptRun:
         if is_from_signal_handler(error):
             self.close()
             raise error
-        self.close(_said_at_once(error))
+        if not self.done:
+            self.close(self._said_at_once(error))
 
     def slows_what_follows(self) -> bool:
         has_traced_cuda = self._recording.tracing is not None and self._recording.devices[0].type == "cuda"
@@ -170,13 +179,13 @@ class ScriptRun:
         """What went wrong, if anything did."""
         has_finished = self._schedule.is_finished
         try:
-            with self.observers.stack:
+            with nullcontext() if self.will_stop else self.observers.stack:
                 self._schedule.close()
                 self._describe()
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            return _said_at_once(error)
+            return self._said_at_once(error)
         finally:
             self._has_finished = has_finished
         return None
@@ -204,16 +213,26 @@ class ScriptRun:
         self.save()
 
     def save(self) -> None:
+        with suppress(OSError):  # the script may have cleared the folder that --out lies in
+            self.evidence_folder.mkdir(parents=True, exist_ok=True)
         try:
             store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
         except DiagError as error:
             if not self.done:
                 raise
-            _said_at_once(error)
+            self._said_at_once(error)
+
+    def _said_at_once(self, error: Exception) -> str:
+        """The report comes only when the script ends, if it can be written at all."""
+        cause = str(error) if isinstance(error, DiagError) else redact(repr(error))
+        why = f"diag stopped measuring{'' if self.will_stop else ', and the script goes on'}: {cause}"
+        with suppress(OSError, ValueError):
+            print(why, file=sys.stderr)
+        return why
 
     def leave_forked_child(self) -> None:
-        if not self.done:
-            self.done = True
+        if not self.done or self.will_stop:
+            self.done, self.will_stop = True, False
             with self.observers.stack, suppress(ValueError):  # another thread was inside the schedule at the fork
                 self._schedule.close()
 
@@ -221,15 +240,6 @@ class ScriptRun:
 def _leave_forked_child(run: "weakref.ref[ScriptRun]") -> None:
     if living := run():
         living.leave_forked_child()
-
-
-def _said_at_once(error: Exception) -> str:
-    """The report comes only when the script ends, if it can be written at all."""
-    cause = str(error) if isinstance(error, DiagError) else redact(repr(error))
-    why = f"diag stopped measuring, and the script goes on: {cause}"
-    with suppress(OSError, ValueError):
-        print(why, file=sys.stderr)
-    return why
 
 
 def _too_soon(seen: int, plan: StepPlan) -> str:

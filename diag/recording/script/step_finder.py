@@ -6,16 +6,18 @@ Where the script records those in a CUDA graph of its own, the replays of that g
 import inspect
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
+from diag.errors import DiagError
 from diag.recording import locations
 from diag.recording.hooks.patching import Leave, Watch, hide_from_dynamo, watch_calls
 from diag.recording.hooks.torch_internals import unwrapped
@@ -25,6 +27,7 @@ from diag.recording.observers.wrappers import Wrapper
 from diag.recording.script.script_run import ScriptRun
 
 _REBUILDS = 8
+SEARCH_MINUTES = 10  # for the function that --step names. Until it is found, every Python call is slower
 
 
 class _CallSite(NamedTuple):
@@ -48,8 +51,9 @@ class _Identity(NamedTuple):
 
 
 class StepFinder:
-    def __init__(self, run: ScriptRun, wanted: str | None, when_done: Callable[[], None]) -> None:
-        self.run, self.wanted, self.when_done = run, wanted, when_done
+    def __init__(self, run: ScriptRun, wanted: str | None, after_step: Callable[[], None]) -> None:
+        self.run, self.wanted, self._after_step = run, wanted, after_step
+        self.steps = 0  # of those that the plan counts, and so the same on every rank
         self.source: Any = None  # the optimizer, module or function that marks steps
         self.has_optimizer = False
         self._called: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -70,9 +74,11 @@ class StepFinder:
         self._watch(torch.cuda.CUDAGraph, "capture_end", self._on_capture_end)
         self._watch(torch.cuda.CUDAGraph, "replay", self._on_replay)
         run.roots.on_call = self._on_root
+        self._cannot_search = wanted not in (None, "optimizer", "module") and sys.getprofile() is not None
         if wanted in (None, "optimizer"):
             self._watch(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
-        elif wanted != "module":
+        elif wanted != "module" and not self._cannot_search:
+            self._search_ends_s = time.monotonic() + SEARCH_MINUTES * 60
             self._search = Watch(self._on_wanted_name, run.give_up)
             sys.setprofile(self._on_any_call)
             run.observers.stack.callback(self._stop_searching)
@@ -83,6 +89,8 @@ class StepFinder:
             return (
                 "The script makes an optimizer, and it never stepped. To take model calls as steps, use --step module."
             )
+        if self.source is None and self._cannot_search:
+            return f"diag cannot look for a function '{self.wanted}' while a Python profiler runs. Leave out --step."
         if self.source is None and self.wanted not in (None, "module"):
             return f"Nothing named '{self.wanted}' was called. --step takes optimizer, module, or a class or function."
         return None
@@ -93,6 +101,7 @@ class StepFinder:
     def _choose(self, marker: Any, words: str) -> None:
         if self.source is not None:
             self.run.restart()
+        self.steps = 0
         self.source, self.run.keeps_discovering = marker, isinstance(marker, _CallSite)
         self.run.evidence.environment["step"] = words
 
@@ -100,15 +109,15 @@ class StepFinder:
         return isinstance(self.source, _Identity) and issubclass(self.source.kind, torch.optim.Optimizer)
 
     def _step(self, next_kind: str = TRAIN, is_extra: bool = False) -> None:
-        if self.run.done:
+        if self.run.done and not self.run.will_stop:
             return
         if self._is_capturing():
             self._captured_a_step = True
             return
         ended, self._kind, self._has_run_forward = self._kind, next_kind, False
         self.run.step(ended, is_extra)
-        if self.run.done:
-            self.when_done()
+        self.steps += not is_extra
+        self._after_step()
 
     def _on_capture_end(self, graph: Any) -> None:
         # With nothing else to go by, as for a graph of plain functions, any graph will do.
@@ -226,6 +235,9 @@ class StepFinder:
     def _on_any_call(self, frame: FrameType, event: str, value: object) -> None:
         if event == "call" and frame.f_code.co_name == self.wanted:
             self._search.enter(frame)
+        elif event == "call" and time.monotonic() > self._search_ends_s:
+            self._stop_searching()
+            self.run.give_up(DiagError(f"nothing named '{self.wanted}' was called in {SEARCH_MINUTES} minutes."))
 
     def _on_wanted_name(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -234,9 +246,17 @@ class StepFinder:
             found = None if owner is None else vars(owner).get(code.co_name)
             if inspect.isfunction(found) and locations.code_of(found) is code:
                 self._stop_searching()
-                self._watch(owner, code.co_name, lambda *args, **kwargs: self._step())
+                self._watch_function(owner, found, code.co_name)
                 self._choose(code, f"from one call of {code.co_name}() to the next")
                 return
+
+    def _watch_function(self, owner: Any, function: Callable[..., Any], name: str) -> None:
+        stack, give_up = self.run.observers.stack, self.run.give_up
+        watch_calls(stack, owner, name, lambda *args, **kwargs: self._step(), give_up, stays=inspect.ismodule(owner))
+        if inspect.ismodule(owner):  # `from engine import train_step` has made another name for it
+            for module in list(sys.modules.values()):
+                if type(module) is ModuleType and vars(module).get(name) is function:
+                    setattr(module, name, getattr(owner, name))
 
     def _stop_searching(self) -> None:
         if sys.getprofile() == self._on_any_call:

@@ -20,6 +20,7 @@ class Optimizer(torch.optim.Optimizer):
             parameter.data -= 0.1 * parameter.grad
 
 
+initializers = [torch.set_num_threads, torch.set_default_dtype]  # as given to a pool of workers
 torch.manual_seed(0)
 model = Model(4, 4)
 optimizer, saved = Optimizer(model.parameters(), {}), []
@@ -28,6 +29,7 @@ for _ in range(40):
     optimizer.step()
     saved.append(cloudpickle.dumps([model, optimizer]))
     print(b"diag" in pickle.dumps(model), copy.deepcopy(model)(torch.ones(1, 4)).sum().item())
+print(pickle.dumps(initializers))
 load = """
 import pickle, sys, torch
 for model, optimizer in map(pickle.loads, pickle.load(sys.stdin.buffer)):

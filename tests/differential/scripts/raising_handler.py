@@ -11,12 +11,13 @@ raised = caught = 0
 def time_out(*_):
     global raised
     raised += 1
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)  # as a handler for preemption does
     raise TimeoutError
 
 
-signal.signal(signal.SIGALRM, time_out)
 model, optimizer = build()
 for number in range(STEPS):
+    signal.signal(signal.SIGALRM, time_out)
     try:
         if 8 < number < 14:  # it fires during the collection
             signal.setitimer(signal.ITIMER_REAL, 0.002)
