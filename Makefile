@@ -5,9 +5,10 @@ TORCHES ?= 2.9.1 2.11.0 2.14.1
 BIN := .venv/bin
 READY := .venv/.ready
 CUDA_READY := .venv-torch-$(CUDA_TORCH)/.ready
+SCRIPT_TESTS := tests/differential tests/test_stopping.py
 on_simulator = .venv-torch-$(1)/bin/python -m tests.support.simulated .venv-torch-$(1)/bin/pytest tests/gpu tests/simulator
 
-.PHONY: demo lint test test-quick test-cuda gpu-check bench install-check torch-matrix nsys docs bytecode cuda-torch
+.PHONY: demo lint test test-quick test-scripts test-cuda gpu-check bench install-check torch-matrix nsys docs bytecode cuda-torch
 
 demo: $(READY)
 	$(BIN)/diag profile samples/vit.py --backends eager,thunder,compile
@@ -19,7 +20,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 test: lint bytecode
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile $(SCRIPT_TESTS:%=--ignore=%)
+
+test-scripts: bytecode
+	$(BIN)/pytest -n 2 $(SCRIPT_TESTS)
 
 test-quick: bytecode
 	$(BIN)/pytest -n 2 -m 'not slow and not gpu and not simulator'

@@ -101,5 +101,5 @@ def test_options_reach_the_jobs_and_ctrl_c_cancels_them(slurm):
 def test_under_srun_each_task_knows_its_rank(slurm):
     script = write("loop.py", "import torch\nmodel = torch.nn.Linear(4, 4)\nfor _ in range(40): model(torch.ones(4))")
     subprocess.run(["srun", "--ntasks=2", *DIAG, "run", script], check=True, timeout=200)
-    (folder,) = Path("diag-runs").iterdir()
+    (folder,) = Path("diag-runs").glob("loop-*")
     assert [(run.rank, run.status) for run in diag.analyze(folder).runs] == [(0, "ok"), (1, "ok")]

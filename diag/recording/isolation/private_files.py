@@ -58,6 +58,8 @@ class PrivateFiles:
             if stat.S_ISCHR(file.lstat().st_mode):  # an overlay's mark for a deletion
                 deleted += 1
                 continue
+            if stat.S_ISSOCK(file.lstat().st_mode):  # as a DataLoader's workers leave
+                continue
             kept = self._scratch / _WRITTEN / path.relative_to("/")
             with suppress(OSError):
                 kept.parent.mkdir(parents=True, exist_ok=True)
