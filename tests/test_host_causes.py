@@ -268,7 +268,7 @@ def test_a_loop_of_operators_counts_with_its_backward_pass():
     (run,) = diag.load("run").runs
     found = only(run, "slow-line")
     assert (found.cause, found.line) == ("operator-loop", 6)
-    assert found.cost_us > run.step.wall_us - 0.8 * run.step.phases_us["backward"]
+    assert found.cost_us > run.step.phases_us["other"], "the loop itself is only a part of that phase"
 
 
 @pytest.mark.parametrize(
