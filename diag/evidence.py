@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from diag.results import SCHEMA_VERSION, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
+from diag.results import SCHEMA_VERSION, Caller, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
 
 
 class Location(Struct, frozen=True, kw_only=True):
@@ -12,6 +12,7 @@ class Location(Struct, frozen=True, kw_only=True):
     line: int | None = None
     source: str | None = None
     library: str | None = None  # file:line, where the innermost frame is not the user's
+    callers: tuple[Caller, ...] = ()  # innermost first
 
 
 class SignalKind(str, Enum):
@@ -76,6 +77,22 @@ class Phase(str, Enum):
     TRACED = "traced"
 
 
+class GuardChange(str, Enum):
+    """What changed, so that one of Dynamo's guards failed."""
+
+    GRAD_MODE = "grad-mode"
+    SETTING = "setting"
+    LAZY_ATTRIBUTE = "lazy-attribute"
+    SHAPE = "shape"
+    LAYOUT = "layout"
+    DTYPE = "dtype"
+    LENGTH = "length"
+    INTEGER = "integer"
+    NUMBER = "number"
+    OBJECT = "object"
+    LOOP_BOUND = "loop-bound"
+
+
 class Signal(Struct, kw_only=True):
     kind: SignalKind = field(name="seen")
     at: Location = Location()
@@ -88,6 +105,7 @@ class Signal(Struct, kw_only=True):
     took_us: float | None = None
     predicted: bool = False
     skips_function: bool = False  # of a break: as in a try block, where Dynamo cannot resume
+    change: GuardChange | None = None  # of a recompile
     static_input_moved: bool = False  # of a re-recording: a parameter or buffer has a new address
 
 
@@ -99,6 +117,16 @@ class GraphCalls(Struct, kw_only=True):
     calls: dict[str, int] = {}
     steady_calls: dict[str, int] = {}
     reasons: list[str] = []
+
+
+class OwnGraphs(Struct, kw_only=True):
+    """A script's own CUDA graphs of its model, and the steps after their first replay."""
+
+    captured_shapes: list[list[int]] = []  # of the model's largest input
+    replays: int = 0
+    eager_calls: int = 0
+    eager_shape: list[int] = []  # of the latest one
+    eager_at: Location = Location()
 
 
 class Turn(Struct, kw_only=True):
@@ -124,6 +152,19 @@ class Stall(Struct, kw_only=True):
     at: Location = Location()
     functions: list[str] = []  # the library's, beneath that line, as file:function
     us: float = 1.0  # since the sample before it: a call that keeps the GIL puts the next one off
+
+
+class WorkerCall(Struct, frozen=True, kw_only=True):
+    """One of the user's lines in a DataLoader's worker. With no file, the library function that it calls."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+
+
+class WorkerStack(Struct, kw_only=True):
+    calls: tuple[WorkerCall, ...]  # outermost first, and empty while the worker is not making a batch
+    us: float
 
 
 class Collection(Struct, kw_only=True):
@@ -162,6 +203,7 @@ class HostLog(Struct, kw_only=True):
     stalls: list[Stall] = []
     samples: list[Stall] = []  # taken now and then, whatever the step
     loaders: list[Loader] = []
+    worker_stacks: list[WorkerStack] = []
     wall_us: float = 0.0
     runnable_us: float | None = None  # the main thread was ready, and had no core
     other_thread: BusyThread | None = None
@@ -182,6 +224,78 @@ class DenormalWeight(Struct, kw_only=True):
     slowdown: float  # of a product with that sample
 
 
+class TimingLog(Struct, kw_only=True):
+    """The steps that ran with no profiler."""
+
+    first_call_us: float | None = None
+    compile_cache: str | None = None
+    steady: bool = True
+    rounds_us: list[float] = []
+    round_kinds: list[str] = []  # where a script's steps say what kind they are
+    steps_per_round: int = 0
+    timed_steps: int = 0
+    kind_counts: dict[str, int] = {}
+    sync: str = "round"
+
+
+class TracingLog(Struct, kw_only=True):
+    """The files of the passes under the profiler, and what it cost."""
+
+    trace: str | None = None
+    stacks: str | None = None
+    eager_stacks: str | None = None  # the same steps with the compiler off
+    whole_steps: int | None = None  # the trace may end in the middle of one more
+    traced_kinds: list[str] = []
+    stack_kinds: list[str] = []
+    turns: list[Turn] = []
+    event_cost_ns: float = 0.0
+    launch_cost_ns: float = 0.0
+
+
+class WorkloadLog(Struct, kw_only=True):
+    model_at: Location = Location()
+    cycle: int = 1
+    generates: bool = False  # a step is a whole call of generate()
+    work_per_step: dict[str, float] = {}  # samples, tokens or iterations
+    metrics: dict[str, float] = {}
+    padded_batches: list[PaddedBatch] = []
+    outputs: Outputs | None = None
+
+
+class CompilerLog(Struct, kw_only=True):
+    signals: list[Signal] = []
+    compiled_at: Location | None = None  # the first compiled function that ran
+    guards: str | None = None
+    thunder_prologue: bool = False  # the guards are thunder.jit's, and not Dynamo's
+    fused_kernels: dict[str, FusedKernel] = {}
+
+
+class GraphLog(Struct, kw_only=True):
+    graph_calls: list[GraphCalls] = []
+    observed_steps: int = 0
+    asked_for_graphs: bool = False  # by the backend, or by the user's own code
+    predicts_graphs: bool = False
+    own: OwnGraphs = field(default_factory=OwnGraphs)
+
+
+class MemoryLog(Struct, kw_only=True):
+    peak_memory_bytes: int | None = None
+    memory: Memory | None = None
+    fits: bool | None = None  # in the simulated GPU's memory
+
+
+class HardwareLog(Struct, kw_only=True):
+    measured_peaks: dict[str, float] = {}  # a CPU's FLOP/s, by dtype
+    stated_peaks: str | None = None  # as in --peaks
+    denormal_weights: list[DenormalWeight] = []
+
+
+class CodeLog(Struct, kw_only=True):
+    sources: dict[str, str] = {}  # by file:line
+    functions: dict[str, str] = {}  # the one that each of those lines is in
+    set_at: dict[str, Location] = {}  # where the user's code last changed a setting of the process
+
+
 class Evidence(Struct, kw_only=True):
     """One backend's, or one rank's."""
 
@@ -196,53 +310,17 @@ class Evidence(Struct, kw_only=True):
     options: dict[str, Setting] = {}
     rank: int | None = None
     environment: dict[str, str] = {}
-    first_call_us: float | None = None
-    compile_cache: str | None = None
-    is_one_of_many: bool = False  # of traces: so far down the list that one step is drawn, and thinly
-    cycle: int = 1
-    steady: bool = True
-    rounds_us: list[float] = []
-    steps_per_round: int = 0
-    # Where a script's steps say what kind they are: that of each round, traced step and step with stacks.
-    round_kinds: list[str] = []
-    traced_kinds: list[str] = []
-    stack_kinds: list[str] = []
-    kind_counts: dict[str, int] = {}  # among the timed steps
-    timed_steps: int = 0
-    padded_batches: list[PaddedBatch] = []
+    timing: TimingLog = field(default_factory=TimingLog)
+    tracing: TracingLog = field(default_factory=TracingLog)
+    workload: WorkloadLog = field(default_factory=WorkloadLog)
+    compiler: CompilerLog = field(default_factory=CompilerLog)
+    graphs: GraphLog = field(default_factory=GraphLog)
+    memory_log: MemoryLog = field(default_factory=MemoryLog)
+    hardware: HardwareLog = field(default_factory=HardwareLog)
+    code: CodeLog = field(default_factory=CodeLog)
     host_log: HostLog | None = None
-    observed_steps: int = 0
-    sync: str = "round"
-    trace: str | None = None
-    generates: bool = False  # a step is a whole call of generate()
-    whole_steps: int | None = None  # the trace may end in the middle of one more
-    stacks: str | None = None
-    eager_stacks: str | None = None  # the same steps with the compiler off
-    turns: list[Turn] = []
-    event_cost_ns: float = 0.0
-    launch_cost_ns: float = 0.0
-    signals: list[Signal] = []
     probes: list[Probe] = []  # those that ran
     blind_probes: dict[Probe, str] = {}  # each with the reason
-    graph_calls: list[GraphCalls] = []
-    asked_for_graphs: bool = False  # by the backend, or by the user's own code
-    predicts_graphs: bool = False
-    model_at: Location = Location()
-    compiled_at: Location | None = None  # the first compiled function that ran
-    sources: dict[str, str] = {}  # by file:line
-    guards: str | None = None
-    thunder_prologue: bool = False  # the guards are thunder.jit's, and not Dynamo's
-    outputs: Outputs | None = None
-    peak_memory_bytes: int | None = None
-    memory: Memory | None = None
-    measured_peaks: dict[str, float] = {}  # a CPU's
-    denormal_weights: list[DenormalWeight] = []
-    stated_peaks: str | None = None  # as in --peaks
-    fused_kernels: dict[str, FusedKernel] = {}
-    set_at: dict[str, Location] = {}  # where the user's code last changed a setting of the process
-    fits: bool | None = None  # in the simulated GPU's memory
-    metrics: dict[str, float] = {}
-    work_per_step: dict[str, float] = {}  # samples, tokens or iterations
     repairs: list[str] = []
     warnings: list[str] = []
     notes: list[str] = []

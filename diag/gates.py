@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from diag.errors import GateError
-from diag.results import Comparison, CountChange, Results
+from diag.results import Comparison, CountChange, Results, Run
 from diag.units import count, size
 
 DONE, GATE_TRIPPED, BAD_INPUT, NOT_JUDGED, INTERNAL_ERROR, INTERRUPTED = 0, 1, 2, 3, 70, 130
@@ -16,7 +16,6 @@ MEASURES = ("launches", "syncs", "memory")
 class Outcome(Enum):
     TRIPPED = "gate tripped"
     NOT_JUDGED = "gate could not be judged"
-    PASSED = "gate passed"  # given only where the pass needs a word
 
 
 Judgement = tuple[Outcome, str]
@@ -33,7 +32,10 @@ def judge(results: Results, gates: Gates) -> list[Judgement]:
     judgements = list(_judge_findings(results, gates.fail_on))
     if gates.max_slowdown is not None:
         for comparison in results.comparisons:
-            judgements += _judge_slowdown(comparison, gates.max_slowdown)
+            judgements += _judge_slowdown(comparison, results.runs, gates.max_slowdown)
+        if results.unmatched_ranks:
+            ranks = ", ".join(map(str, results.unmatched_ranks))
+            judgements.append((Outcome.NOT_JUDGED, f"these ranks were not measured on both sides: {ranks}"))
         if not results.comparisons:
             judgements.append((Outcome.NOT_JUDGED, "--max-slowdown needs a time on both sides"))
     for change in results.count_changes:
@@ -53,22 +55,24 @@ def _judge_findings(results: Results, codes: Collection[str]) -> Iterator[Judgem
                 yield Outcome.NOT_JUDGED, f"{run.name} was not checked for {', '.join(unseen)}: {spot.reason}"
 
 
-def _judge_slowdown(comparison: Comparison, limit: float) -> Iterator[Judgement]:
-    name, limit_us = comparison.candidate, limit * comparison.baseline_us
-    slowdown = comparison.delta_us / comparison.baseline_us
-    # The whole interval must clear the limit, so that noise alone cannot trip it.
-    at_least_us = comparison.ci_us[0] if comparison.ci_us else comparison.delta_us
+def _judge_slowdown(comparison: Comparison, runs: list[Run], limit: float) -> Iterator[Judgement]:
+    """It trips where the whole interval is over the limit, and passes where all of it is under."""
+    name, job = comparison.candidate, comparison.job
+    traces = [run for run in runs if not run.timing and run.name in (comparison.baseline, name)]
     if comparison.simulated:
         yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so gate {name} with --max-increase"
     elif comparison.unlike:
         yield Outcome.NOT_JUDGED, comparison.unlike
-    elif not comparison.conclusive and comparison.ci_us and comparison.ci_us[1] > limit_us:
-        yield Outcome.NOT_JUDGED, f"{name} could be up to {comparison.ci_us[1] / comparison.baseline_us:.0%} slower"
-    elif at_least_us > limit_us:
-        basis = "" if comparison.ci_us else " (a point estimate)"
-        yield Outcome.TRIPPED, f"{name} is {slowdown:.1%} slower{basis}, over the limit of {limit * 100:g}%"
-    elif comparison.delta_us > limit_us:
-        yield Outcome.PASSED, f"{name} measured {slowdown:.1%} slower, but its interval reaches below the limit"
+    elif lacking := [run.name for run in traces if run.traced and run.traced.lacks_kernels]:
+        yield Outcome.NOT_JUDGED, f"the trace of {lacking[0]} lacks some of the device's work"
+    elif job:
+        slowdown = job.delta_us / job.baseline_us
+        least, most = (us / job.baseline_us for us in job.ci_us) if job.ci_us else (slowdown, slowdown)
+        if least > limit:
+            basis = "" if job.ci_us else " (a point estimate)"
+            yield Outcome.TRIPPED, f"{name} is {slowdown:.1%} slower{basis}, over the limit of {limit * 100:g}%"
+        elif most > limit:
+            yield Outcome.NOT_JUDGED, f"{name} measured {slowdown:+.1%}, and could be up to {most:.0%} slower"
 
 
 def _judge_count(change: CountChange, limit: float) -> Iterator[Judgement]:

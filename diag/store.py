@@ -18,7 +18,7 @@ from diag.evidence import Evidence, Manifest
 from diag.invocation import command_line
 from diag.privacy import without_url_secrets
 from diag.results import SCHEMA_VERSION, Results, StepTimeline
-from diag.upgrades import upgrade_evidence, upgrade_results
+from diag.upgrades import evidence_from, upgrade_results
 
 RESULTS = "results.json"
 MANIFEST = "run.json"
@@ -123,13 +123,11 @@ class _Versioned(msgspec.Struct):
 def load(path: Path, kind: type[T]) -> T:
     try:
         data = path.read_bytes()
-        if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-            data = data.decode("utf-16").encode()
-        data = data.removeprefix(b"\xef\xbb\xbf")
-        version = msgspec.json.decode(data, type=_Versioned).schema_version if data.lstrip()[:1] == b"{" else 0
+        text = data.decode(json.detect_encoding(data))
+        version = msgspec.json.decode(text, type=_Versioned).schema_version if text.lstrip()[:1] == "{" else 0
         if version > SCHEMA_VERSION:
             raise DiagError(f"{path} has schema {version}, and this diag reads up to {SCHEMA_VERSION}. Upgrade diag.")
-        return msgspec.json.decode(data, type=kind)
+        return msgspec.json.decode(text, type=kind)
     except OSError as error:
         raise DiagError(f"Cannot read {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -176,7 +174,10 @@ def load_results(path: Path) -> Results:
 
 
 def load_evidence(folder: Path) -> Evidence:
-    return upgrade_evidence(load(folder / EVIDENCE, Evidence))
+    try:
+        return evidence_from(load(folder / EVIDENCE, dict))
+    except msgspec.ValidationError as error:
+        raise DiagError(f"{folder / EVIDENCE} is damaged: {error}.") from None
 
 
 def save_results(results: Results, folder: Path) -> None:

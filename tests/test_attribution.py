@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diag
-from diag.analysis.intervals import Intervals
+from diag.analysis.timeline.intervals import Intervals
 from tests.support.handmade import Trace, gpu_bound, host_bound, steady
 
 

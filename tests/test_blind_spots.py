@@ -12,9 +12,8 @@ import diag
 from diag import store
 from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.run import diagnose_run
-from diag.evidence import Evidence
 from diag.rules.catalogue import CATALOGUE
-from tests.support.handmade import Trace, codes, gpu_bound, host_bound, only
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, only
 from tests.support.running import DIAG, cli, write
 
 BREAKS = """
@@ -60,7 +59,7 @@ def test_a_gate_passes_only_on_what_the_trace_could_show(trace, code, status):
 
 
 def test_with_no_evidence_at_all_no_rule_passes():
-    assert blind_to(diagnose_run(Evidence(name="nothing"), None)) == set(CATALOGUE)
+    assert blind_to(diagnose_run(evidence_with(name="nothing"), None)) == set(CATALOGUE)
 
 
 def test_many_traces_are_not_cleared_of_a_straggler_that_nobody_looked_for():

@@ -8,14 +8,13 @@ import pytest
 
 import diag
 from diag import store
-from diag.analysis import stats
-from diag.analysis.compare import compare_runs
+from diag.analysis.comparison import stats
+from diag.analysis.comparison.compare import compare_runs
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.run import diagnose_run
-from diag.evidence import Evidence
 from diag.report.publish import publish
 from diag.results import HostSplit, Run, Step, Timing
-from tests.support.handmade import Trace, codes, gpu_bound, host_bound, steady
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, steady
 from tests.support.running import TINY, cli, cli_json, write
 
 
@@ -30,7 +29,7 @@ def causes(results):
 
 
 def timed(name, rounds, **details):
-    run = diagnose_run(Evidence(name="eager", rounds_us=rounds, **details), None)
+    run = diagnose_run(evidence_with(name="eager", rounds_us=rounds, **details), None)
     publish(new_results("profile", "model.py", [run]), store.new_folder(name, ""))
     return name
 
@@ -130,7 +129,7 @@ def test_pairing_rounds_cancels_drift():
 def test_medians_that_fall_on_two_paces_of_a_machine_are_no_verdict():
     fast, slow = [100.0] * 14, [150.0] * 14
     a, b = (
-        diagnose_run(Evidence(name="eager", rounds_us=rounds), None)
+        diagnose_run(evidence_with(name="eager", rounds_us=rounds), None)
         for rounds in ([*fast, 100, *slow], [time + 1 for time in (*fast, 150, *slow)])
     )
     assert compare_runs(a, b, paired=True).verdict == "same"

@@ -5,11 +5,9 @@ import pytest
 import diag
 from benchmarks.models.pairs import FAULT, PAIRS
 from diag.diagnose.run import diagnose_run
-from diag.evidence import BusyThread, Evidence, HostLog, Location, PaddedBatch, Phase, Signal, SignalKind, Stall
+from diag.evidence import BusyThread, HostLog, Location, PaddedBatch, Phase, Signal, SignalKind, Stall
 from diag.results import Finding, Run
-from diag.rules.advice import with_fitting_advice
-from diag.rules.host.activities import SELF_APPEND
-from tests.support.handmade import Trace, codes, gpu_bound, host_bound, only
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, only
 from tests.support.running import cli, real_trace, write
 
 
@@ -33,7 +31,9 @@ WITHOUT_GIL = BusyThread(at=Location(), cpu_us=9e5)
 
 
 def with_log(**log):
-    return diagnose_run(Evidence(name="x", device="CPU", timed_steps=20, host_log=HostLog(wall_us=1e6, **log)), None)
+    return diagnose_run(
+        evidence_with(name="x", device="CPU", timed_steps=20, host_log=HostLog(wall_us=1e6, **log)), None
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_repeated_gaps_are_merged_and_rank_above_host_bound():
 def recompiled(text, source="y = f(x)", count=3, phase=Phase.TIMED):
     at = Location(file="m.py", line=3, source=source)
     signal = Signal(kind=SignalKind.RECOMPILE, at=at, text=text, subject="f", count=count, phase=phase)
-    return diagnose_run(Evidence(name="x", device="CPU", timed_steps=20, signals=[signal]), None)
+    return diagnose_run(evidence_with(name="x", device="CPU", timed_steps=20, signals=[signal]), None)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_break_that_dynamo_also_logs_as_a_failure_is_one_finding():
         Signal(kind=SignalKind.BREAK, text="Import failure\n  Explanation", subject="f"),
         Signal(kind=SignalKind.FALLBACK, text="torch._dynamo.exc.Unsupported: Import failure", subject="f"),
     ]
-    assert codes(diagnose_run(Evidence(name="x", device="CPU", signals=signals), None)) == ["graph-break"]
+    assert codes(diagnose_run(evidence_with(name="x", device="CPU", signals=signals), None)) == ["graph-break"]
 
 
 @pytest.mark.slow
@@ -162,7 +162,7 @@ def test_work_that_ends_before_the_traced_steps_is_found_by_its_samples():
     steps = host_bound().steps()
     for timed_us, found in ((9000, True), (500, False)):
         log = HostLog(steps_us=[timed_us] * 20, kinds=["train"] * 20, samples=samples, wall_us=1e6)
-        assert diagnose_run(Evidence(name="x", device="CPU", host_log=log), steps).has("periodic-stall") == found
+        assert diagnose_run(evidence_with(name="x", device="CPU", host_log=log), steps).has("periodic-stall") == found
 
 
 @pytest.mark.parametrize(("kinds", "found"), [("tteeee" * 3, True), ("tttttte" * 3, False), ("tt" + "e" * 18, False)])
@@ -184,7 +184,7 @@ def test_evaluation_is_a_stall_only_where_it_recurs_and_takes_much_of_the_time(k
 )
 def test_only_steady_growth_is_growth(log, cause):
     log = HostLog(wall_us=1e6, kinds=["train"] * len(log.get("steps_us", [])), **log)
-    run = diagnose_run(Evidence(name="x", device="CPU", timed_steps=20, host_log=log), host_bound().steps())
+    run = diagnose_run(evidence_with(name="x", device="CPU", timed_steps=20, host_log=log), host_bound().steps())
     assert [finding.cause for finding in run.findings if finding.code == "step-growth"] == [cause] * bool(cause)
 
 
@@ -201,7 +201,7 @@ def test_a_stall_inside_a_built_in_function_is_named_by_its_source():
 )
 def test_padding_counts_where_it_fills_much_of_a_ragged_batch_of_tokens(longest, shortest, kernel, found):
     batches = [PaddedBatch(width=128, longest=longest, shortest=shortest)] * 4
-    run = diagnose_run(Evidence(name="x", padded_batches=batches), gpu_bound(name=kernel).steps())
+    run = diagnose_run(evidence_with(name="x", padded_batches=batches), gpu_bound(name=kernel).steps())
     assert run.has("excess-padding") == found
 
 
@@ -305,7 +305,7 @@ def test_growing_work_leads_and_explains_uneven_steps():
 def test_a_loop_that_ends_before_its_stacks_is_judged_by_its_samples(held_us, found):
     chore, model = (Location(file="t.py", line=n, source=text) for n, text in ((9, "gc.collect()"), (5, "model(x)")))
     samples = [Stall(step=n, at=at, us=us) for n in range(20) for at, us in ((chore, held_us), *[(model, 2e4)] * 4)]
-    evidence = Evidence(name="x", device="CPU", whole_steps=4, host_log=HostLog(samples=samples))
+    evidence = evidence_with(name="x", device="CPU", whole_steps=4, host_log=HostLog(samples=samples))
     run = diagnose_run(evidence, host_bound().steps())
     assert [finding.line for finding in run.findings if finding.code == "slow-line"] == [9] * found
     assert any("slow-line" in spot.codes for spot in run.blind_spots) != found

@@ -4,8 +4,7 @@ import pytest
 
 import diag
 from diag.diagnose.run import diagnose_run
-from diag.evidence import Evidence
-from tests.support.handmade import Trace, gpu_bound, host_bound, steady
+from tests.support.handmade import Trace, evidence_with, gpu_bound, host_bound, steady
 from tests.test_timeline_rules import LOADER, repeated, with_sync
 
 
@@ -101,7 +100,7 @@ def test_an_incomplete_trace_is_declined():
 
 def live(trace, median_us):
     steps = trace.steps()
-    evidence = Evidence(name="eager", rounds_us=[median_us] * 6, event_cost_ns=2000, launch_cost_ns=1000)
+    evidence = evidence_with(name="eager", rounds_us=[median_us] * 6, event_cost_ns=2000, launch_cost_ns=1000)
     return diagnose_run(evidence, steps).step
 
 
@@ -133,7 +132,7 @@ def test_one_evaluation_pass_stays_out_of_the_typical_step_despite_jitter():
 def test_a_scripts_traced_steps_unlike_its_timed_ones_predict_nothing(median_us, unlike, is_script):
     steps = host_bound().steps()
     recorded = {"device": "GPU", "backend": None if is_script else "eager", "whole_steps": 6}
-    run = diagnose_run(Evidence(name="eager", rounds_us=[median_us] * 6, **recorded), steps)
+    run = diagnose_run(evidence_with(name="eager", rounds_us=[median_us] * 6, **recorded), steps)
     assert bool(run.warnings) == (not run.predictions) == (unlike and is_script)
 
 

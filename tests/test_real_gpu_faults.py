@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from diag import machine
-from diag.analysis.operators.formulas import cost_of
+from diag.analysis.breakdown.operators.formulas import cost_of
 from diag.gpus import published_peaks
 from diag.recording import launchers
 from diag.trace.inputs import Inputs

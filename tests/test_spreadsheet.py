@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from diag import DiagError
-from diag.analysis.curves import curves_and_crossings
+from diag.analysis.comparison.curves import curves_and_crossings
 from diag.diagnose.across_runs import new_results
 from diag.export.spreadsheet import COLUMNS, append_cells
 from diag.results import Cell, HostThread, MemoryGrowth, Results, Run, Step, Sweep, Timing

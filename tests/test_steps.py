@@ -5,9 +5,9 @@ import pytest
 
 import diag
 from diag.diagnose.run import diagnose_run
-from diag.evidence import Evidence, Turn
+from diag.evidence import Turn
 from diag.trace import names
-from tests.support.handmade import Trace, codes, gpu_bound, only
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, only
 from tests.support.running import cli, real_trace
 
 
@@ -102,7 +102,7 @@ def host_bound_steps():
 
 @pytest.mark.parametrize(("median_us", "wall_us"), [(1800, 1800), (2500, 2000), (50, 195)])
 def test_pauses_among_the_untraced_steps_do_not_collapse_the_trace(median_us, wall_us):
-    evidence = Evidence(name="eager", rounds_us=[median_us] * 6, turns=[Turn(steps=4, untraced_us=6000)])
+    evidence = evidence_with(name="eager", rounds_us=[median_us] * 6, turns=[Turn(steps=4, untraced_us=6000)])
     run = diagnose_run(evidence, host_bound_steps())
     assert (run.step.wall_us, run.counts.launches) == (pytest.approx(wall_us, rel=0.01), 20)
     assert run.step.approximate == (median_us != wall_us)
@@ -110,7 +110,7 @@ def test_pauses_among_the_untraced_steps_do_not_collapse_the_trace(median_us, wa
 
 def test_tables_and_costs_describe_the_untraced_step():
     steps = host_bound_steps()
-    run = diagnose_run(Evidence(name="eager", rounds_us=[800] * 6, turns=[Turn(steps=4, untraced_us=800)]), steps)
+    run = diagnose_run(evidence_with(name="eager", rounds_us=[800] * 6, turns=[Turn(steps=4, untraced_us=800)]), steps)
     assert (run.step.wall_us, run.step.kernel_us) == (pytest.approx(800, rel=0.01), pytest.approx(100))
     assert run.step.profiler_cost_us == pytest.approx(1200, rel=0.01)
     assert all((finding.cost_us or 0) <= 800 for finding in run.findings)

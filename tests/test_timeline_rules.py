@@ -4,8 +4,7 @@ import pytest
 
 import diag
 from diag.diagnose.run import diagnose_run
-from diag.evidence import Evidence
-from tests.support.handmade import Trace, codes, gpu_bound, host_bound, only, steady
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, only, steady
 
 PERIOD = 1000
 
@@ -198,7 +197,7 @@ def test_warm_up_is_named_and_kept_out_of_the_typical_step(name, category):
 
 @pytest.mark.parametrize(("rounds", "fires"), [([100, 101, 99, 100] * 3, False), ([60, 100, 150, 90] * 3, True)])
 def test_noisy_timing(rounds, fires):
-    assert codes(diagnose_run(Evidence(name="eager", rounds_us=rounds), None)) == ["noisy-timing"] * fires
+    assert codes(diagnose_run(evidence_with(name="eager", rounds_us=rounds), None)) == ["noisy-timing"] * fires
 
 
 def test_findings_are_ordered_by_cost():

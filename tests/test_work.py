@@ -9,10 +9,10 @@ import pytest
 
 import diag
 from diag.diagnose.run import diagnose_run
-from diag.evidence import DenormalWeight, Evidence
+from diag.evidence import DenormalWeight
 from diag.gpus import GPUS, published_peaks
 from diag.trace import names
-from tests.support.handmade import Trace, codes, only
+from tests.support.handmade import Trace, codes, evidence_with, only
 from tests.support.running import MORE_TRACES, cli, real_trace
 
 A100 = {"deviceProperties": [{"id": 0, "name": "NVIDIA A100-SXM4-40GB", "computeMajor": 8}]}
@@ -216,7 +216,7 @@ def test_real_runs_that_are_limited_by_kernels_or_collectives_lead_with_that(nam
 def test_sixteen_bits_are_blamed_only_on_a_cpu_that_is_slow_at_them(float16_peak, found):
     trace = Trace().step(0, 0, 1000).host("aten::mm", 0, 900, **shaped([[64, 64], [64, 64]], "c10::Half"))
     steps = trace.steps()
-    evidence = Evidence(name="x", device="CPU", measured_peaks={"float32": 1e11, "float16": float16_peak})
+    evidence = evidence_with(name="x", device="CPU", measured_peaks={"float32": 1e11, "float16": float16_peak})
     assert diagnose_run(evidence, steps).has("emulated-dtype") == found
 
 
@@ -230,7 +230,7 @@ def test_a_dense_gradient_is_blamed_only_where_few_rows_are_used(rows, found):
 @pytest.mark.parametrize(("peak", "has_share"), [(1e9, True), (1e7, False)])
 def test_measured_peaks_that_the_step_beats_give_no_roofline(peak, has_share):
     trace = Trace().step(0, 0, 1000).host("aten::mm", 0, 900, **shaped([[64, 64], [64, 64]], FLOAT))
-    evidence = Evidence(name="x", device="CPU", measured_peaks={"float32": peak, "bandwidth": 1e10})
+    evidence = evidence_with(name="x", device="CPU", measured_peaks={"float32": peak, "bandwidth": 1e10})
     assert bool(diagnose_run(evidence, trace.steps()).roofline.flops_utilization) == has_share
 
 
@@ -240,5 +240,5 @@ def test_measured_peaks_that_the_step_beats_give_no_roofline(peak, has_share):
 def test_denormal_weights_count_where_they_slow_a_costly_product(shape, slowdown, found):
     trace = Trace().step(0, 0, 1000).host("aten::mm", 0, 900, **shaped([[16, 64], [64, 32]], FLOAT))
     weights = [DenormalWeight(name="fc.weight", shape=shape, share=0.1, slowdown=slowdown)]
-    run = diagnose_run(Evidence(name="x", device="CPU", denormal_weights=weights), trace.steps())
+    run = diagnose_run(evidence_with(name="x", device="CPU", denormal_weights=weights), trace.steps())
     assert run.has("denormal-weights") == found

@@ -6,9 +6,9 @@ from os import PathLike as AnyPath
 from pathlib import Path
 
 from diag import store
-from diag.analysis.compare import count_changes
-from diag.analysis.likeness import differences, matching_step_count
-from diag.analysis.windows import StepChoice
+from diag.analysis.comparison.compare import count_changes
+from diag.analysis.comparison.likeness import differences, matching_step_count
+from diag.analysis.steps.windows import StepChoice
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
@@ -171,6 +171,9 @@ def compare(
             a.name, b.name = f"{a.name} ({old})", f"{b.name} ({new})"
     results = new_results("compare", one_line(f"{baseline} against {candidate}"), [*chain(*pairs), *added])
     results.notes = notes
+    old_ranks, new_ranks = ({run.rank for run in side if run.time_us()} - {None} for side in (before, after))
+    if max(len(old_ranks), len(new_ranks)) > 1:
+        results.unmatched_ranks = sorted(rank for rank in old_ranks ^ new_ranks if rank is not None)
     make_names_distinct(results.runs)
     for (a, b), warnings in aligned:
         add_comparison(results, a, b, same_command=False, warnings=warnings)

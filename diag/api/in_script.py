@@ -154,7 +154,7 @@ def run_script(
     evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0], status="failed")
     evidence = store.load(file, Evidence) if file.exists() else evidence
     if status and not interrupted:
-        kept = " What was captured before that is kept." if evidence.rounds_us or evidence.trace else ""
+        kept = " What was captured before that is kept." if evidence.timing.rounds_us or evidence.tracing.trace else ""
         evidence.status, evidence.error = "failed", f"The script {describe_exit(status)}.{kept}"
     elif not file.exists():
         evidence.error = "The script never imported torch, or ended without letting diag save."

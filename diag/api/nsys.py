@@ -127,7 +127,7 @@ def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> N
             _export(tool, private, evidence_folder, names.CAPTURE)
         except DiagError as error:
             return worker.fail("failed", str(error))
-        worker.evidence.trace = EXPORT
+        worker.evidence.tracing.trace = EXPORT
         worker.evidence.notes.append(_WHERE_REPORT_IS.format(private / REPORT))
         if worker.evidence.accelerator != "cuda":
             worker.evidence.warnings.append(_NO_KERNELS)

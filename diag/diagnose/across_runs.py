@@ -1,22 +1,23 @@
 """What only several runs together can show: comparisons, and a straggling rank."""
 
+import math
 from collections.abc import Sequence
 
 from diag import __version__, store
-from diag.analysis.compare import compare_runs
-from diag.analysis.waiting import add_waiting
+from diag.analysis.breakdown.waiting import add_waiting
+from diag.analysis.comparison.compare import add_job_time, compare_runs
 from diag.invocation import command_line
-from diag.results import Comparison, Results, Run
-from diag.rules.apply import add_blind_spot, ordered
+from diag.results import Comparison, Finding, Results, Run
+from diag.rules.apply import add_blind_spot, ordered, role_of
 from diag.rules.kernels import slower_kernel
+from diag.rules.needs import NO_KERNEL_TIMES, NO_OTHER_RUNS
 from diag.rules.ranks import missing_ranks, slow_collective
-from diag.rules.rule import Blind
-from diag.rules.run_data import NO_KERNEL_TIMES
+from diag.rules.rule import Blind, Role
 from diag.rules.timeline import straggler_rank
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.rules.trust import output_mismatch
 
-_NEEDS_OTHERS = "they need other ranks, or a baseline, to set this run against"
+GONE_BELOW = 0.5  # of its size; a fault that shrank less has only slipped under its threshold
 _CONTROL_DIFFERS = (
     "Both ran the same backend, so two processes can differ this much by chance, as from memory layout. "
     "Repeat the run before you trust a difference of this size."
@@ -50,8 +51,30 @@ def add_comparison(
     for pair in pairs:
         if comparison := compare_runs(*pair, paired, same_command):
             comparison.warnings += warnings
+            if not comparison.unlike:
+                comparison.new_findings, comparison.gone_findings = _only_in(*pair[::-1]), _only_in(*pair)
+            if pair is pairs[0]:
+                add_job_time(comparison, baseline, candidate, paired)
             results.comparisons.append(comparison)
             _judge_kernels(comparison, baseline, candidate, same_command)
+
+
+def _only_in(run: Run, other: Run) -> list[Finding]:
+    """Faults that one side has and the other really lacks. A finding is the same one after an edit moves its line."""
+    known = {(finding.code, finding.source) for finding in other.findings}
+    unchecked = {code for spot in other.blind_spots for code in spot.codes}
+
+    def is_still_there(finding: Finding) -> bool:
+        if finding.source and other.has(finding.code):
+            return any(transfer.source == finding.source for transfer in other.transfers)
+        return other.magnitudes.get(finding.code, 0) > GONE_BELOW * run.magnitudes.get(finding.code, math.inf)
+
+    return [
+        finding
+        for finding in run.findings
+        if role_of(finding) != Role.REMARK or finding.code == output_mismatch.RULE.code
+        if (finding.code, finding.source) not in known and finding.code not in unchecked and not is_still_there(finding)
+    ]
 
 
 def _judge_kernels(comparison: Comparison, baseline: Run, candidate: Run, same_command: bool) -> None:
@@ -109,17 +132,11 @@ def add_missing_ranks(runs: list[Run]) -> None:
         measured[0].findings = ordered([*measured[0].findings, finding])
 
 
-def mark_as_alone(run: Run) -> None:
-    """Every run starts out so, until it has been set beside others."""
-    for rule in (slower_kernel.RULE, straggler_rank.RULE, missing_ranks.RULE):
-        add_blind_spot(run.blind_spots, rule.code, _NEEDS_OTHERS)
-
-
 def mark_unchecked_outputs(runs: list[Run]) -> None:
     """A baseline's outputs are right by definition, which says nothing where no others were set against them."""
     checked = [run for run in runs if run.outputs]
     if len(checked) == 1:
-        add_blind_spot(checked[0].blind_spots, output_mismatch.RULE.code, _NEEDS_OTHERS)
+        add_blind_spot(checked[0].blind_spots, output_mismatch.RULE.code, NO_OTHER_RUNS)
 
 
 def _forget_blind_spot(run: Run, code: str) -> None:

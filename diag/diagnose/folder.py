@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from diag import store
-from diag.analysis.device_view import DeviceView, views
-from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice
+from diag.analysis.steps.typical import Steps
+from diag.analysis.steps.windows import StepChoice
+from diag.analysis.timeline.device_view import DeviceView, views
 from diag.diagnose.across_runs import (
     add_comparison,
     add_missing_ranks,
@@ -18,7 +18,7 @@ from diag.diagnose.across_runs import (
 )
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
-from diag.evidence import Evidence, Manifest
+from diag.evidence import Evidence, Manifest, TimingLog
 from diag.results import Results, Run
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.read import read_trace
@@ -66,35 +66,42 @@ def diagnose_evidence(
         evidence = store.load_evidence(evidence_folder)
     except DiagError as error:
         return RankWait(Run(name=evidence_folder.name, status="failed", error=str(error)), [])
-    choice, evidence.stated_peaks = choice or StepChoice(), peaks or evidence.stated_peaks
+    choice, evidence.hardware.stated_peaks = choice or StepChoice(), peaks or evidence.hardware.stated_peaks
     views_of, warnings = {}, []
-    for file in filter(None, (evidence.trace, evidence.stacks, evidence.eager_stacks)):
+    for file in filter(None, (evidence.tracing.trace, evidence.tracing.stacks, evidence.tracing.eager_stacks)):
         try:
             views_of[file] = views(read_trace(evidence_folder / file))
         except DiagError as error:
             warnings.append(f"{error} What needs that trace is missing from this report.")
-    traced = views_of.get(evidence.trace or "")
+    traced = views_of.get(evidence.tracing.trace or "")
     steps = _traced_steps(traced, evidence, choice) if traced else None
     stacks, eager = (
-        Steps.of(_busiest(views_of[file]), StepChoice(), evidence.cycle) if file in views_of else None
-        for file in (evidence.stacks or "", evidence.eager_stacks or "")
+        Steps.of(_busiest(views_of[file]), StepChoice(), evidence.workload.cycle) if file in views_of else None
+        for file in (evidence.tracing.stacks or "", evidence.tracing.eager_stacks or "")
     )
-    if stacks and evidence.stack_kinds:  # the script may have ended in the middle of one more
-        stacks = stacks.only(np.arange(min(len(evidence.stack_kinds), len(stacks.windows))))
+    if stacks and evidence.tracing.stack_kinds:  # the script may have ended in the middle of one more
+        stacks = stacks.only(np.arange(min(len(evidence.tracing.stack_kinds), len(stacks.windows))))
     run = diagnose_run(evidence if choice == StepChoice() else _untimed(evidence), steps, stacks, eager)
     run.warnings += warnings
     if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
         run.notes.append(
-            f"The split is for GPU {steps.view.device.index}, the busiest. Analyse {evidence.trace} itself for all."
+            f"The split is for GPU {steps.view.device.index}, the busiest. "
+            f"Analyse {evidence.tracing.trace} itself for all."
         )
-    if evidence.trace:
-        run.trace = (evidence_folder / evidence.trace).relative_to(folder).as_posix()
+    if evidence.tracing.trace:
+        run.trace = (evidence_folder / evidence.tracing.trace).relative_to(folder).as_posix()
     return RankWait.of(run, steps)
 
 
 def _untimed(evidence: Evidence) -> Evidence:
     """For another choice of step than the one that was timed."""
-    return replace(evidence, rounds_us=[], turns=[], round_kinds=[], traced_kinds=[], kind_counts={}, generates=False)
+    tracing, workload = (
+        replace(evidence.tracing, turns=[], traced_kinds=[]),
+        replace(evidence.workload, generates=False),
+    )
+    return replace(
+        evidence, timing=TimingLog(timed_steps=evidence.timing.timed_steps), tracing=tracing, workload=workload
+    )
 
 
 def _busiest(found: list[DeviceView]) -> DeviceView:
@@ -102,7 +109,7 @@ def _busiest(found: list[DeviceView]) -> DeviceView:
 
 
 def _traced_steps(found: list[DeviceView], evidence: Evidence, choice: StepChoice) -> Steps:
-    steps = Steps.of(_busiest(found), choice, evidence.cycle)
-    if evidence.whole_steps and choice == StepChoice():
-        steps.windows = steps.windows.take(np.arange(min(evidence.whole_steps, len(steps.windows))))
+    steps = Steps.of(_busiest(found), choice, evidence.workload.cycle)
+    if evidence.tracing.whole_steps and choice == StepChoice():
+        steps.windows = steps.windows.take(np.arange(min(evidence.tracing.whole_steps, len(steps.windows))))
     return steps

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from diag.analysis.completeness import clock_lateness_us, lost_launches
-from diag.analysis.steps import FAR_LONGER, Steps
+from diag.analysis.steps.completeness import clock_lateness_us, lost_launches
+from diag.analysis.steps.typical import FAR_LONGER, Steps
 from diag.evidence import Evidence
 from diag.trace.names import Role
 from diag.units import duration, plural

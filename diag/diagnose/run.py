@@ -5,45 +5,57 @@ import statistics
 import numpy as np
 from msgspec.structs import replace
 
-from diag.analysis import rollups
-from diag.analysis.completeness import idle_in_syncs_us
-from diag.analysis.correction import corrected, fitted_to
-from diag.analysis.cuda_graphs import graph_coverage
-from diag.analysis.kinds import Kinds, find_kinds, generation_steps, kinds_from_labels
-from diag.analysis.operators.calls import Calls
-from diag.analysis.predict import Remedy, forecast
-from diag.analysis.start_up import is_mostly_start_up
-from diag.analysis.stats import median_interval
-from diag.analysis.step_timeline import step_timelines
-from diag.analysis.steps import FAR_LONGER, Steps, bound_of
-from diag.analysis.transfers import at_their_own_lines, counts, transfers
-from diag.diagnose.across_runs import mark_as_alone
+from diag.analysis.breakdown.cuda_graphs import graph_coverage
+from diag.analysis.breakdown.layers import contents_of
+from diag.analysis.breakdown.operators.calls import OperatorCalls
+from diag.analysis.breakdown.step_timeline import step_timelines
+from diag.analysis.breakdown.transfers import at_their_own_lines, counts, transfers
+from diag.analysis.breakdown.tree_builder import build_tree
+from diag.analysis.comparison.stats import median_interval
+from diag.analysis.prediction.forecast import Remedy, forecast
+from diag.analysis.steps.completeness import idle_in_syncs_us, lost_launches
+from diag.analysis.steps.correction import corrected
+from diag.analysis.steps.kinds import Kinds, find_kinds, generation_steps, kinds_from_labels
+from diag.analysis.steps.overlay import with_stacks
+from diag.analysis.steps.start_up import is_mostly_start_up
+from diag.analysis.steps.typical import FAR_LONGER, Steps
+from diag.analysis.timeline.events import host_only_operators
 from diag.diagnose.notes import notes_on
 from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
-from diag.diagnose.work import add_work
-from diag.evidence import Evidence
+from diag.diagnose.views import add_views
+from diag.evidence import Evidence, TimingLog, TracingLog
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
 from diag.rules.accepting import accept_in
-from diag.rules.advice import with_fitting_advice
 from diag.rules.apply import apply_rules, spans_of
+from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Role as FindingRole
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import duration
 
 
 def diagnose_run(
-    evidence: Evidence, steps: Steps | None, stacks: Steps | None = None, eager: Steps | None = None
+    evidence: Evidence,
+    steps: Steps | None,
+    stacks: Steps | None = None,
+    eager: Steps | None = None,
+    is_brief: bool = False,
 ) -> Run:
+    """`is_brief` is for a run so far down a list of traces that one step is drawn, and thinly."""
     if steps is None:
         return _diagnose(evidence, None, stacks, eager)[0]
-    kinds = kinds_from_labels(evidence.traced_kinds[: len(steps.windows)]) if evidence.is_live else find_kinds(steps)
-    if kinds or len(set(evidence.round_kinds)) > 1:
+    kinds = (
+        kinds_from_labels(evidence.tracing.traced_kinds[: len(steps.windows)])
+        if evidence.is_live
+        else find_kinds(steps)
+    )
+    if kinds or len(set(evidence.timing.round_kinds)) > 1:
         return _diagnose_kinds(
-            evidence, steps, stacks, kinds or {evidence.traced_kinds[0]: np.arange(len(steps.windows))}
+            evidence, steps, stacks, kinds or {evidence.tracing.traced_kinds[0]: np.arange(len(steps.windows))}
         )
-    run, steps = _diagnose(evidence, steps, stacks, eager)
-    if evidence.generates and steps and (inside := generation_steps(steps)):
+    run, steps = _diagnose(evidence, steps, stacks, eager, is_brief)
+    if evidence.workload.generates and steps and (inside := generation_steps(steps)):
         _add_generation(run, evidence, *inside)
     return run
 
@@ -51,24 +63,26 @@ def diagnose_run(
 def _diagnose_kinds(evidence: Evidence, steps: Steps, stacks: Steps | None, kinds: Kinds) -> Run:
     """The run's own figures are those of its main kind. What the probes saw is reported once, with that kind."""
     walls_us = {name: steps.only(rows).wall_us for name, rows in kinds.items()}
-    counts = {name: len(rows) for name, rows in kinds.items()} | evidence.kind_counts
+    counts = {name: len(rows) for name, rows in kinds.items()} | evidence.timing.kind_counts
     main = max(kinds, key=lambda name: (counts[name] > 1, counts[name] * walls_us[name]))
     runs = {}
-    for name in dict.fromkeys([*kinds, *evidence.round_kinds]):
+    for name in dict.fromkeys([*kinds, *evidence.timing.round_kinds]):
         own = of_kind(evidence if name == main else without_signals(evidence), name)
-        stack_rows = np.flatnonzero(np.array(evidence.stack_kinds[: len(stacks.windows) if stacks else 0]) == name)
+        stack_rows = np.flatnonzero(
+            np.array(evidence.tracing.stack_kinds[: len(stacks.windows) if stacks else 0]) == name
+        )
         own_stacks = stacks.only(stack_rows) if stacks and len(stack_rows) else None
         runs[name] = _diagnose(own, steps.only(kinds[name]) if name in kinds else None, own_stacks)[0]
     run = runs[main]
     add_kinds(run, runs, counts, main)
     assert run.traced
-    run.traced = replace(steps.traced(), typical_us=run.traced.typical_us)
+    run.traced = replace(steps.traced(), typical_us=run.traced.typical_us, lacks_kernels=run.traced.lacks_kernels)
     return run
 
 
 def _add_generation(run: Run, evidence: Evidence, steps: Steps, kinds: Kinds) -> None:
     """The step stays the whole request. Its trace is corrected already, so its parts need no more."""
-    bare = replace(without_signals(evidence), rounds_us=[], turns=[], event_cost_ns=0.0)
+    bare = replace(without_signals(evidence), timing=TimingLog(), tracing=TracingLog(trace=evidence.tracing.trace))
     runs = {name: _diagnose(bare, steps.only(rows), None)[0] for name, rows in kinds.items()}
     add_kinds(run, runs, {name: round(len(rows) / len(kinds["prefill"])) for name, rows in kinds.items()}, None)
     if not run.simulated:
@@ -76,42 +90,39 @@ def _add_generation(run: Run, evidence: Evidence, steps: Steps, kinds: Kinds) ->
 
 
 def _diagnose(
-    evidence: Evidence, steps: Steps | None, stacks: Steps | None, eager: Steps | None = None
+    evidence: Evidence, steps: Steps | None, stacks: Steps | None, eager: Steps | None = None, is_brief: bool = False
 ) -> tuple[Run, Steps | None]:
     run = _as_recorded(evidence)
+    data = RunData(evidence, run, CATALOGUE, stacks=stacks, eager=eager)
     if steps:
-        steps, stacks = _measure(run, evidence, steps, stacks)
+        steps = _measure(run, evidence, steps, stacks)
+        workers = evidence.host_log.worker_stacks if evidence.host_log else []
+        data.call_tree = build_tree(steps, evidence.code.functions, workers)
+        data.operator_calls = OperatorCalls.of(data.tree)
+        add_views(run, evidence, data.tree, data.calls, stacks, is_brief)
     _count(run, evidence, steps, stacks)
     if eager:
-        run.transfers = at_their_own_lines(run.transfers, transfers(eager, True, evidence.sources))
-    calls = Calls.of(stacks or steps) if steps else None
-    if steps and calls:
-        add_work(run, evidence, steps, calls)
-    is_start_up = bool(run.traced and run.traced.is_start_up)
-    diagnosis = apply_rules(
-        RunData(
-            evidence, steps, run.step, stacks, run.transfers, run.simulated, is_start_up, calls, eager, run.collectives
-        )
-    )
-    run.findings, run.magnitudes, run.blind_spots = diagnosis.findings, diagnosis.magnitudes, diagnosis.blind_spots
-    run.notes += diagnosis.notes
-    mark_as_alone(run)
+        run.transfers = at_their_own_lines(run.transfers, transfers(eager, True, evidence.code.sources))
+    remedies = apply_rules(data, FindingRole.CAUSE, FindingRole.UNEXPLAINED)
     if doubt := _traced_other_work(run, evidence):
         run.warnings.append(doubt)
         run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
     elif steps and idle_in_syncs_us(steps):
         run.prediction_note = "No prediction: the trace may lack some of the GPU's kernels."
     elif steps and not run.simulated:
-        _predict(run, evidence, steps, diagnosis.remedies)
-    run.findings = with_fitting_advice(run)
+        _predict(run, steps, remedies)
+    apply_rules(data, FindingRole.SYMPTOM, FindingRole.REMARK)
     accept_in(run)
     if steps:
-        places = {} if evidence.is_one_of_many else spans_of(run.findings, steps)
-        run.picture = step_timelines(steps, stacks, run.gaps, places, in_full=not evidence.is_one_of_many)
-    if evidence.graph_calls:
+        places = {} if is_brief else spans_of(run.findings, steps)
+        run.picture = step_timelines(steps, run.gaps, places, in_full=not is_brief)
+        run.picture.contents = None if is_brief else contents_of(data.tree)
+    if evidence.graphs.graph_calls:
         run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
     if run.timing and not run.simulated:
-        run.metrics |= {f"{unit}_per_s": n * 1e6 / run.timing.median_us for unit, n in evidence.work_per_step.items()}
+        run.metrics |= {
+            f"{unit}_per_s": n * 1e6 / run.timing.median_us for unit, n in evidence.workload.work_per_step.items()
+        }
     return run, steps
 
 
@@ -131,15 +142,15 @@ def _as_recorded(evidence: Evidence) -> Run:
         backend=evidence.backend,
         fixes=list(evidence.fixes),
         options=dict(evidence.options),
-        cycle=evidence.cycle,
+        cycle=evidence.workload.cycle,
         rank=evidence.rank,
         timing=_timing(evidence),
-        guards=evidence.guards,
-        outputs=evidence.outputs,
-        peak_memory_bytes=evidence.peak_memory_bytes,
-        memory=evidence.memory,
-        fits=evidence.fits,
-        metrics=dict(evidence.metrics),
+        guards=evidence.compiler.guards,
+        outputs=evidence.workload.outputs,
+        peak_memory_bytes=evidence.memory_log.peak_memory_bytes,
+        memory=evidence.memory_log.memory,
+        fits=evidence.memory_log.fits,
+        metrics=dict(evidence.workload.metrics),
         environment=dict(evidence.environment),
         repairs=list(evidence.repairs),
         warnings=[*evidence.warnings, *blind_probes],
@@ -153,11 +164,11 @@ def _count(run: Run, evidence: Evidence, steps: Steps | None, stacks: Steps | No
         return
     # A live run is one process, whatever its devices. A stranger's trace gets a run for each device.
     run.counts = counts(counted, whole_process=evidence.is_live)
-    run.transfers = transfers(with_lines, evidence.is_live, evidence.sources)
+    run.transfers = transfers(with_lines, evidence.is_live, evidence.code.sources)
     run.cuda_graphs = graph_coverage(counted)
 
 
-def _predict(run: Run, evidence: Evidence, steps: Steps, remedies: list[Remedy]) -> None:
+def _predict(run: Run, steps: Steps, remedies: list[Remedy]) -> None:
     assert run.step
     outlook = forecast(steps, run.step, run.time_us() or 0, remedies)
     run.predictions, run.prediction_note = outlook.predictions, outlook.note
@@ -166,7 +177,7 @@ def _predict(run: Run, evidence: Evidence, steps: Steps, remedies: list[Remedy])
 
 def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
     """Only in a script: diag's own loop traces the very steps that it timed."""
-    if not (evidence.is_script and evidence.whole_steps and run.step and run.timing):
+    if not (evidence.is_script and evidence.tracing.whole_steps and run.step and run.timing):
         return None
     traced_us, timed_us = run.step.wall_us, run.timing.median_us
     if max(traced_us, timed_us) <= FAR_LONGER * min(traced_us, timed_us):
@@ -178,33 +189,35 @@ def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
 
 
 def _timing(evidence: Evidence) -> Timing | None:
-    if not evidence.rounds_us:
+    if not evidence.timing.rounds_us:
         return None
     return Timing(
-        median_us=statistics.median(evidence.rounds_us),
-        mean_us=statistics.fmean(evidence.rounds_us),
-        ci_us=median_interval(evidence.rounds_us),
-        first_call_us=evidence.first_call_us,
-        compile_cache=evidence.compile_cache,
-        rounds_us=evidence.rounds_us,
-        steps_per_round=evidence.steps_per_round,
-        sync=evidence.sync,
+        median_us=statistics.median(evidence.timing.rounds_us),
+        mean_us=statistics.fmean(evidence.timing.rounds_us),
+        ci_us=median_interval(evidence.timing.rounds_us),
+        first_call_us=evidence.timing.first_call_us,
+        compile_cache=evidence.timing.compile_cache,
+        rounds_us=evidence.timing.rounds_us,
+        steps_per_round=evidence.timing.steps_per_round,
+        sync=evidence.timing.sync,
     )
 
 
-def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None) -> tuple[Steps, Steps | None]:
-    """Returns both passes as the figures have them: without the profiler's overhead, where that is known."""
+def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None) -> Steps:
+    """Returns the steps that all figures come from: without the profiler's overhead, and with the stacks' lines."""
     steps, step = recorded, recorded.typical_step()
-    if evidence.turns or evidence.event_cost_ns or run.timing:
+    if evidence.tracing.turns or evidence.tracing.event_cost_ns or run.timing:
         correction = corrected(recorded, evidence, run.timing.median_us if run.timing else None)
         steps, step = correction.steps, correction.step
-        stacks = stacks and fitted_to(stacks, step)
+    steps = with_stacks(steps, stacks) if stacks else steps
     view, timeline = steps.view, steps.view.timeline
-    step.phases_us = rollups.phases(steps)
     run.simulated = run.simulated or view.is_simulated
-    run.traced, run.step, run.bound = recorded.traced(), step, None if run.simulated else bound_of(step)
+    run.traced, run.step, run.bound = recorded.traced(), step, None if run.simulated else step.largest_part()
     if run.bound in ("host", "launch") and idle_in_syncs_us(recorded):
         run.bound = "unknown"
+    elif run.bound == "kernel" and steps.host_us(host_only_operators(view)) > step.kernel_us:
+        run.bound = "host"  # the kernels only hide behind it
+    run.traced.lacks_kernels = bool(view.unseen_device or lost_launches(view) or idle_in_syncs_us(recorded))
     run.traced.is_start_up = is_mostly_start_up(recorded)
     run.on_gpu = run.on_gpu or view.is_asynchronous
     if view.is_asynchronous or view.unseen_device:
@@ -214,23 +227,17 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     run.rank, run.world_size = timeline.rank if run.rank is None else run.rank, timeline.world_size
     run.is_compiled = len(view.events(Role.REGION, Role.GUARD, Role.OPAQUE, Role.GRAPH_LAUNCH)) > 0
     run.environment |= timeline.versions
-    run.kernels, run.operators = rollups.by_kernel(steps), rollups.by_operator(steps)
-    run.modules, run.lines = rollups.by_module(stacks or steps), rollups.by_line(stacks or steps)
-    run.ranges, run.components_us = rollups.by_range(steps), rollups.components(steps)
-    run.gaps = [] if run.simulated else rollups.longest_gaps(steps)
-    if not view.is_asynchronous:
-        step.kernels = sum(row.count for row in run.kernels)
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
         run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
     run.notes += notes_on(recorded, stacks, evidence)
-    return steps, stacks
+    return steps
 
 
 def _with_calls(graphs: CudaGraphs, evidence: Evidence) -> CudaGraphs:
     graphs.regions = [
         GraphRegion(region=found.region, calls=found.calls, steady_calls=found.steady_calls, miss_reasons=found.reasons)
-        for found in evidence.graph_calls
+        for found in evidence.graphs.graph_calls
     ]
     steady = sum(sum(region.steady_calls.values()) for region in graphs.regions)
     if steady:

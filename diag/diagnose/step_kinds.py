@@ -2,20 +2,24 @@
 
 from msgspec.structs import replace
 
-from diag.evidence import Evidence
+from diag.evidence import Evidence, OwnGraphs
 from diag.results import Run, StepKind
-from diag.rules.apply import ordered
-from diag.rules.catalogue import CATALOGUE
+from diag.rules.apply import ordered, role_of
+from diag.rules.rule import Role
 
 
 def of_kind(evidence: Evidence, name: str) -> Evidence:
-    rounds = zip(evidence.rounds_us, evidence.round_kinds, strict=False)
-    return replace(evidence, rounds_us=[us for us, kind in rounds if kind == name])
+    rounds = zip(evidence.timing.rounds_us, evidence.timing.round_kinds, strict=False)
+    return replace(evidence, timing=replace(evidence.timing, rounds_us=[us for us, kind in rounds if kind == name]))
 
 
 def without_signals(evidence: Evidence) -> Evidence:
     return replace(
-        evidence, signals=[], host_log=None, padded_batches=[], graph_calls=[], outputs=None, work_per_step={}
+        evidence,
+        host_log=None,
+        compiler=replace(evidence.compiler, signals=[]),
+        graphs=replace(evidence.graphs, graph_calls=[], own=OwnGraphs()),
+        workload=replace(evidence.workload, padded_batches=[], outputs=None, work_per_step={}),
     )
 
 
@@ -33,7 +37,7 @@ def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str
             traced=kind.traced,
             step=kind.step,
             bound=kind.bound,
-            findings=[finding for finding in kind.findings if CATALOGUE[finding.code].family != "Trust"],
+            findings=[finding for finding in kind.findings if role_of(finding) != Role.REMARK],
             magnitudes=kind.magnitudes,
             kernels=kind.kernels,
         )

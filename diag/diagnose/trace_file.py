@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from diag.analysis.attribution import attribute
-from diag.analysis.device_view import device_label, views
-from diag.analysis.step_search import find_windows
-from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice
+from diag.analysis.steps.search import find_windows
+from diag.analysis.steps.typical import Steps
+from diag.analysis.steps.windows import StepChoice
+from diag.analysis.timeline.attribution import attribute
+from diag.analysis.timeline.device_view import device_label, views
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
-from diag.evidence import Evidence
+from diag.evidence import Evidence, HardwareLog
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.byte_stream import OnProgress
 from diag.trace.read import read_trace
@@ -48,9 +48,10 @@ def diagnose_file(
         for choice, windows in zip(options.choices, all_windows, strict=True):
             steps = Steps(view, attribution, windows)
             label = choice.name if len(options.choices) > 1 else label_of(path)
-            evidence = Evidence(name=f"{label}{device_label(view, found)}", stated_peaks=options.peaks)
-            evidence.is_one_of_many = options.runs_before + len(ranks) >= _RUNS_DRAWN_IN_FULL
-            run = diagnose_run(evidence, steps)
+            evidence = Evidence(
+                name=f"{label}{device_label(view, found)}", hardware=HardwareLog(stated_peaks=options.peaks)
+            )
+            run = diagnose_run(evidence, steps, is_brief=options.runs_before + len(ranks) >= _RUNS_DRAWN_IN_FULL)
             run.trace = str(path.resolve())
             if run.rank is None and (named := _RANK_IN_NAME.search(path.name)):
                 run.rank = int(named[1])

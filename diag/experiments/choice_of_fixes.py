@@ -1,74 +1,31 @@
 """Which fixes are worth trying for a run's findings, and how to write them down for the user."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from diag.recording.backend_names import compile_arguments
 from diag.recording.fixes import FIXES, compile_overrides, executor_of, setup_lines
-from diag.results import Finding, Run
+from diag.results import Run
+from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Trial
 
 
-@dataclass(frozen=True)
-class Use:
-    codes: tuple[str, ...]
-    prediction: str | None = None  # the predicted change that a trial puts to the test
-    suits: Callable[[Run, Finding], bool] = lambda run, finding: True
-
-
-def _is_transformers(run: Run, finding: Finding) -> bool:
-    return "transformers model" in run.environment
-
-
-def _is_module(run: Run) -> bool:
-    return run.environment.get("model") != "function"
-
-
-USES = {
-    "no-grad": Use(("cudagraph-pending-backward",)),
-    "mark-step": Use(("cudagraph-pending-backward",), suits=lambda run, finding: run.accelerator == "cuda"),
-    "compile-forward": Use(("not-compiled",)),
-    "dynamic-shapes": Use(
-        ("recompile", "recompile-limit"),
-        "recompile",
-        lambda run, finding: finding.code == "recompile-limit" or bool(finding.per_step),
-    ),
-    "capture-scalars": Use(("graph-break",), "graph-break", lambda run, finding: finding.cause == "scalar-read"),
-    "recompile-limit": Use(("recompile-limit",)),
-    "sdpa": Use(("attention-not-fused",), suits=_is_transformers),
-    "static-cache": Use(
-        ("recompile", "recompile-limit", "cudagraph-dynamic-shapes", "cudagraph-output-overwritten"),
-        suits=lambda run, finding: _is_transformers(run, finding) and run.environment.get("task") == "generate",
-    ),
-    "cuda-graphs": Use(
-        ("launch-bound", "host-bound"),
-        "cuda-graphs",
-        lambda run, finding: run.accelerator == "cuda" and run.cuda_graphs is None,
-    ),
-    "tf32": Use(("tf32-off",)),
-    "autocast": Use(
-        ("float32-compute",), "autocast", lambda run, finding: _is_module(run) and finding.cause == "bfloat16"
-    ),
-    "channels-last": Use(
-        ("layout-copies",), "channels-last", lambda run, finding: _is_module(run) and finding.cause == "convolution"
-    ),
-}
+def trials_of(fix: str) -> dict[str, Trial]:
+    """By the code of each rule that declares one for this fix."""
+    return {rule.code: trial for rule in CATALOGUE.values() for trial in rule.trials if trial.fix == fix}
 
 
 def fixes_for(run: Run, backend: str) -> list[str]:
     can_compile = executor_of(backend)[1] in ("eager", "torch_compile")
-    return [
-        name
-        for name, use in USES.items()
-        if (can_compile or FIXES[name].compile_with is None)
-        and any(finding.code in use.codes and use.suits(run, finding) for finding in run.findings)
-    ]
+    called_for = {t.fix for found in run.findings for t in CATALOGUE[found.code].trials if t.suits(run, found)}
+    return [name for name, fix in FIXES.items() if name in called_for and (can_compile or fix.compile_with is None)]
 
 
 def predicted_gains_us(run: Run, fix: str) -> list[float]:
     """A trial graphs only the model, so that variant is the one to set beside it."""
-    changes = {prediction.change for prediction in run.predictions}
-    change = "cuda-graphs-model" if fix == "cuda-graphs" and "cuda-graphs-model" in changes else USES[fix].prediction
-    return [prediction.gain_us for prediction in run.predictions if prediction.change == change]
+    changes = {trial.prediction for trial in trials_of(fix).values()}
+    if fix == "cuda-graphs" and any(prediction.change == "cuda-graphs-model" for prediction in run.predictions):
+        changes = {"cuda-graphs-model"}
+    return [prediction.gain_us for prediction in run.predictions if prediction.change in changes]
 
 
 def lines_to_paste(backend: str, fixes: Sequence[str], is_module: bool = True) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from diag.analysis.curves import Measured, add_dtype_speedups, curves_and_crossings, memory_growth
+from diag.analysis.comparison.curves import Measured, add_dtype_speedups, curves_and_crossings, memory_growth
 from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError

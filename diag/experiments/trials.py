@@ -7,12 +7,13 @@ from msgspec.structs import replace
 from diag import store
 from diag.diagnose.folder import diagnose_folder
 from diag.errors import DiagError
-from diag.experiments.choice_of_fixes import USES, fixes_for, lines_to_paste, predicted_gains_us
+from diag.experiments.choice_of_fixes import fixes_for, lines_to_paste, predicted_gains_us, trials_of
 from diag.recording.fixes import FIXES
 from diag.recording.options import Job
 from diag.recording.parent.scheduler import Scheduler
 from diag.report.publish import publish
 from diag.results import Comparison, Recommendation, Results, Run, Trial
+from diag.rules.models import is_module
 
 # Between processes, identical code can differ by a little over the 3% of a verdict. Advice has to clear that.
 MIN_GAIN = 0.05
@@ -96,7 +97,7 @@ def _judge(trial: Trial, fixes: tuple[str, ...], run: Run, tried: Run, compariso
         trial.predicted_us = max(left, (run.floor_us or 0) / (run.time_us() or 1)) * comparison.baseline_us
     if tried.outputs and tried.outputs.status in ("match", "mismatch"):
         trial.outputs_match, trial.relative_error = tried.outputs.status == "match", tried.outputs.relative_error
-    targeted = {code for name in fixes for code in USES[name].codes} & {finding.code for finding in run.findings}
+    targeted = {code for name in fixes for code in trials_of(name)} & {finding.code for finding in run.findings}
     trial.finding_gone = not any(finding.code in targeted for finding in tried.findings)
     gained = comparison.verdict == "faster" and -comparison.delta_us > MIN_GAIN * comparison.baseline_us
     trial.recommended = gained and trial.outputs_match is True
@@ -113,6 +114,6 @@ def _recommendation(job: Job, run: Run, trial: Trial) -> Recommendation:
         changes=changes,
         baseline_us=trial.baseline_us or 0,
         measured_us=trial.measured_us or 0,
-        code=lines_to_paste(job.backend, changes, is_module=run.environment.get("model") != "function"),
+        code=lines_to_paste(job.backend, changes, is_module(run)),
         caveats=[trial.caveat] if trial.caveat else [],
     )

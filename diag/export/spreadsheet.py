@@ -1,8 +1,8 @@
 """Appends a sweep's rows to a CSV file, in whatever dialect a spreadsheet has since given it."""
 
-import codecs
 import csv
 import io
+import json
 import os
 import re
 from contextlib import suppress
@@ -22,13 +22,11 @@ COLUMNS = (
 _IDENTITY = ("created", "target", "task", "backend", "batch_size", "seq_len", "dtype", "status")
 _FRACTIONS = ("speedup", *(column for column in COLUMNS if column.endswith(("_us", "_per_s"))))
 _HEADER_WITHIN_LINES = 20
-_MARKS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
 
 
 @dataclass
 class _Dialect:
     columns: list[str]
-    encoding: str = "utf-8"
     delimiter: str = ","
     newline: str = "\n"
     decimal_comma: bool = False
@@ -39,7 +37,7 @@ class _Dialect:
 
 def check_appendable(path: Path) -> None:
     try:
-        _dialect_of(path.read_bytes() if path.exists() else b"", path)
+        _dialect_of(_read(path.read_bytes() if path.exists() else b"", path)[0], path)
     except OSError as error:
         raise DiagError(f"Cannot read {path}: {error.strerror}.") from None
     if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
@@ -60,14 +58,16 @@ def append_cells(path: Path, results: Results, cells: list[tuple[Cell, Run]], on
                 with suppress(OSError):  # some network file systems have no locks
                     fcntl.flock(file, fcntl.LOCK_EX)
             file.seek(0)
-            dialect = _dialect_of(file.readall(), path)
+            text, encoding = _read(file.readall(), path)
+            dialect = _dialect_of(text, path)
             rows = [_row(results, cell, run, baseline=cells[0][0].backend) for cell, run in cells]
-            _write_whole(file, _as_bytes(rows, dialect, only_missing))
+            whole = (text + _as_text(rows, dialect, only_missing)).encode(encoding, errors="surrogateescape")
+            _write_whole(file, whole[file.tell() :])
     except OSError as error:
         raise DiagError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _as_bytes(rows: list[dict[str, object]], dialect: _Dialect, only_missing: bool) -> bytes:
+def _as_text(rows: list[dict[str, object]], dialect: _Dialect, only_missing: bool) -> str:
     if only_missing:
         rows = [row for row in rows if tuple(_field(row.get(name), dialect) for name in _IDENTITY) not in dialect.rows]
     text = io.StringIO()
@@ -76,7 +76,7 @@ def _as_bytes(rows: list[dict[str, object]], dialect: _Dialect, only_missing: bo
     if not dialect.has_header:
         writer.writerow(COLUMNS)
     writer.writerows([_field(row.get(column), dialect) for column in dialect.columns] for row in rows)
-    return text.getvalue().encode(dialect.encoding, errors="backslashreplace")
+    return text.getvalue()
 
 
 def _write_whole(file: io.FileIO, data: bytes) -> None:
@@ -116,29 +116,28 @@ def _field(value: object, dialect: _Dialect) -> str:
     return f"'{text}" if isinstance(value, str) and text.startswith(("=", "+", "-", "@")) else text
 
 
-def _dialect_of(data: bytes, path: Path) -> _Dialect:
+def _read(data: bytes, path: Path) -> tuple[str, str]:
+    """The text, and an encoding that gives the same bytes back. A legacy code page's bytes pass through as they are."""
+    encoding = json.detect_encoding(data)
+    with suppress(UnicodeError):
+        text = data.decode(encoding, errors="surrogateescape")
+        if text.encode(encoding, errors="surrogateescape") == data and "\0" not in text:
+            return text, encoding
+    raise DiagError(f"Cannot append to {path}: it is not a text file that diag can add to. Save it as CSV in UTF-8.")
+
+
+def _dialect_of(text: str, path: Path) -> _Dialect:
     try:
-        encoding, text = _decode(data)
-        if text.strip():
-            return _dialect(text, encoding)
-        return _Dialect(list(COLUMNS), encoding, ends_a_line=text[-1:] in "\r\n", has_header=False)
+        return (
+            _dialect(text)
+            if text.strip()
+            else _Dialect(list(COLUMNS), ends_a_line=text[-1:] in "\r\n", has_header=False)
+        )
     except (ValueError, csv.Error) as error:
         raise DiagError(f"Cannot append to {path}: {error}. The file is untouched; name another one.") from None
 
 
-def _decode(data: bytes) -> tuple[str, str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding, data.removeprefix(mark).decode(encoding)
-    if b"\0" in data:
-        raise ValueError("it is not a text file (save a workbook as CSV first)")
-    try:
-        return "utf-8", data.decode()
-    except UnicodeDecodeError:
-        return "ascii", data.decode("latin-1")  # some legacy code page; ASCII is safe in all of them
-
-
-def _dialect(text: str, encoding: str) -> _Dialect:
+def _dialect(text: str) -> _Dialect:
     best: tuple[int, str, int, list[str]] = (0, ",", 0, [])
     lines = text.splitlines(keepends=True)
     for delimiter in ",;\t|":
@@ -161,7 +160,7 @@ def _dialect(text: str, encoding: str) -> _Dialect:
     identities = {tuple((row[column] or "").strip() for column in _IDENTITY) for row in rows}
     newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text else "\n"
     commas = _has_decimal_commas(rows)
-    return _Dialect(header, encoding, delimiter, newline, commas, text.endswith(("\n", "\r")), rows=identities)
+    return _Dialect(header, delimiter, newline, commas, text.endswith(("\n", "\r")), rows=identities)
 
 
 def _has_decimal_commas(rows: list[dict[str, str]]) -> bool:

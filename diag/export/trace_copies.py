@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 
 from diag import store
-from diag.analysis.device_view import device_label, views
-from diag.analysis.intervals import Intervals
-from diag.analysis.step_timeline import idle_causes
-from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice
+from diag.analysis.breakdown.step_timeline import idle_causes
+from diag.analysis.steps.typical import Steps
+from diag.analysis.steps.windows import StepChoice
+from diag.analysis.timeline.device_view import device_label, views
+from diag.analysis.timeline.intervals import Intervals
 from diag.errors import DiagError
 from diag.export.nesting import Event, nested, trimmed_lengths
 from diag.results import Results, Run

@@ -1,5 +1,6 @@
 """Tells the user's code from libraries, and points at their lines."""
 
+import ast
 import inspect
 import linecache
 import os
@@ -7,7 +8,9 @@ import re
 import sys
 import sysconfig
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
@@ -15,16 +18,17 @@ from types import CodeType
 from diag.evidence import Location
 from diag.privacy import quoted, redact
 from diag.recording.failures import first_error
+from diag.results import Caller
+from diag.trace.names import TRANSPARENT_FILE
 from diag.units import shorten
 
 Frames = list[tuple[str, int]]
 _OURS = str(Path(__file__).resolve().parent.parent) + os.sep
 _RECORDING = os.path.dirname(__file__)
 _WATCHING = (os.path.join(_RECORDING, "observers"), os.path.join(_RECORDING, "hooks"))
-# `warnings` skips the frames of a file with such a name, so a warning's stacklevel still reaches the user's line.
-TRANSPARENT_FILE = "<diag, skipped like importlib._bootstrap>"
 _STANDARD = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib", "scripts")})
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_MAX_CALLERS = 12
 _BOILERPLATE = re.compile(r"Set TORCH|Search for `cuda|CUDA kernel errors might be")
 _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -70,10 +74,33 @@ def locate(frames: Iterable[tuple[str, int]]) -> Location:
     library = None
     if frames and not is_users(frames[-1][0]) and not frames[-1][0].startswith((_OURS, "<")):
         library = f"{_INSTALLED.split(frames[-1][0])[-1]}:{frames[-1][1]}"
-    for file, line in reversed(frames):
-        if is_users(file):
-            return Location(file=file, line=line, source=source_text(file, line), library=library)
-    return Location(library=library)
+    own = list(dict.fromkeys(frame for frame in reversed(frames) if is_users(frame[0])))
+    if not own:
+        return Location(library=library)
+    (file, line), callers = own[0], tuple(Caller(*frame) for frame in own[1 : _MAX_CALLERS + 1])
+    return Location(file=file, line=line, source=source_text(file, line), library=library, callers=callers)
+
+
+def function_name(code: CodeType) -> str:
+    return getattr(code, "co_qualname", code.co_name).replace(".<locals>", "")  # qualified from Python 3.11 on
+
+
+def library_function(code: CodeType) -> str:
+    return f"{os.sep.join(code.co_filename.split(os.sep)[-2:])}:{code.co_name}"
+
+
+def syntax_at(at: Location) -> list[ast.AST]:
+    """What begins on that line, as Python parses it."""
+    return _syntax_by_line(at.file).get(at.line or 0, []) if at.file else []
+
+
+@lru_cache(maxsize=8)
+def _syntax_by_line(file: str) -> dict[int, list[ast.AST]]:
+    found = defaultdict(list)
+    with suppress(SyntaxError, ValueError, RecursionError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+            found[getattr(node, "lineno", 0)].append(node)
+    return found
 
 
 def source_text(file: str, line: int) -> str | None:

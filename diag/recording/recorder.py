@@ -37,7 +37,7 @@ class Recorder:
         """A signal with no line of the user's is put at their model."""
         at, text = at or Location(), redact(text)
         if not at.file:
-            at = msgspec.structs.replace(self.evidence.model_at, library=at.library)
+            at = msgspec.structs.replace(self.evidence.workload.model_at, library=at.library)
         seen = Signal(kind=kind, at=at, text=text, phase=details.pop("phase", self.phase), **details)
         key = (kind, at, text, seen.region, seen.phase)
         if self.muted:
@@ -46,13 +46,13 @@ class Recorder:
             self._known[key].count += 1
         elif len(self._known) < MAX_SIGNALS:
             self._known[key] = seen
-            self.evidence.signals.append(seen)
+            self.evidence.compiler.signals.append(seen)
         else:
             self.warn(f"diag keeps at most {MAX_SIGNALS:,} different reports from the compiler, and left the rest out.")
         return self._known.get(key, seen)
 
     def saw(self, *kinds: SignalKind) -> list[Signal]:
-        return [seen for seen in self.evidence.signals if seen.kind in kinds]
+        return [seen for seen in self.evidence.compiler.signals if seen.kind in kinds]
 
     def note(self, text: str) -> None:
         if text not in self.evidence.notes:

@@ -68,6 +68,7 @@ class FindingCard(Block):
     finding: Finding
     place: str
     facts: str
+    callers: str
 
 
 @dataclass

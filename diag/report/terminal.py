@@ -151,6 +151,8 @@ class _Report:
             self.raw(shorten(f"  {finding.line} | {finding.source}", self.width), "cyan")
         if finding.library:
             self.say(finding.library, "  in ", "     ", "dim")
+        if card.callers:
+            self.say(card.callers, "  called from ", "     ", "dim")
         self.say(finding.message, "  ", "  ")
         self.say(finding.fix, "  Fix: ", "       ")
         self.gap()

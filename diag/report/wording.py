@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from diag.report.blocks import Cell
-from diag.results import NOISE, PARTS, Cause, Comparison, Finding, Prediction, Results, Run, Transfer
+from diag.results import NOISE, PARTS, Caller, Cause, Comparison, Finding, Prediction, Results, Run, Transfer
 from diag.units import kernel_label
 
 
@@ -34,7 +34,7 @@ def short_path(file: str) -> str:
     return file.removeprefix(here)
 
 
-def place(at: Finding | Prediction | Transfer) -> str:
+def place(at: Caller | Finding | Prediction | Transfer) -> str:
     return f"{short_path(at.file)}:{at.line}" if at.file else ""
 
 

@@ -11,14 +11,17 @@ from diag.results.across_runs import (
     CountChange,
     Crossing,
     Curve,
+    JobTime,
     MemoryGrowth,
     Recommendation,
     Sweep,
     Trial,
 )
 from diag.results.document import Results
-from diag.results.run import BlindSpot, Finding, Outputs, Prediction, Run, StepKind
+from diag.results.resources import Collective, FusedKernel, Holder, Layer, Memory, OperatorShape, Roofline
+from diag.results.run import BlindSpot, Caller, Finding, Outputs, Prediction, Run, StepKind
 from diag.results.step import (
+    Call,
     Contents,
     Counts,
     CudaGraphs,
@@ -28,7 +31,6 @@ from diag.results.step import (
     HostThread,
     Lane,
     Parts,
-    Picture,
     RangeRow,
     Row,
     Step,
@@ -38,11 +40,12 @@ from diag.results.step import (
     Transfer,
 )
 from diag.results.terms import NOISE, PARTS, SAME_WITHIN, SCHEMA_VERSION, Basis, Setting, Status, Verdict
-from diag.results.work import Collective, FusedKernel, Holder, Layer, Memory, OperatorShape, Roofline
 
 __all__ = [
     "Basis",
     "BlindSpot",
+    "Call",
+    "Caller",
     "Cause",
     "Cell",
     "Change",
@@ -61,6 +64,7 @@ __all__ = [
     "Holder",
     "HostSplit",
     "HostThread",
+    "JobTime",
     "Lane",
     "Layer",
     "Memory",
@@ -70,7 +74,6 @@ __all__ = [
     "Outputs",
     "PARTS",
     "Parts",
-    "Picture",
     "Prediction",
     "RangeRow",
     "Recommendation",

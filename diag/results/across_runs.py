@@ -30,6 +30,14 @@ class Change(Struct, kw_only=True):
     candidate_count: float
 
 
+class JobTime(Struct, kw_only=True):
+    """The mean step on both sides, with the long steps in it."""
+
+    baseline_us: float
+    delta_us: float
+    ci_us: tuple[float, float] | None
+
+
 class Comparison(Struct, kw_only=True):
     baseline: str
     candidate: str
@@ -42,6 +50,7 @@ class Comparison(Struct, kw_only=True):
     baseline_us: float
     candidate_us: float
     ci_us: tuple[float, float] | None = None
+    job: JobTime | None = None
     causes: list[Cause] = []
     view: str = "device"
     summary: str = ""

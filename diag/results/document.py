@@ -28,6 +28,7 @@ class Results(Struct, kw_only=True):
     runs: list[Run]
     comparisons: list[Comparison] = []
     count_changes: list[CountChange] = []
+    unmatched_ranks: list[int] = []  # in `diag compare`, those that only one side measured
     trials: list[Trial] = []
     tried_fixes: bool = False
     recommendation: Recommendation | None = None

@@ -5,9 +5,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from diag.results.step import Counts, CudaGraphs, Gap, RangeRow, Row, Step, StepTimeline, Timing, Traced, Transfer
+from diag.results.resources import Collective, FusedKernel, Layer, Memory, OperatorShape, Roofline
+from diag.results.step import Call, Counts, CudaGraphs, Gap, RangeRow, Row, Step, StepTimeline, Timing, Traced, Transfer
 from diag.results.terms import SAME_WITHIN, Basis, Setting, Status
-from diag.results.work import Collective, FusedKernel, Layer, Memory, OperatorShape, Roofline
+
+
+class Caller(Struct, frozen=True):
+    file: str
+    line: int
 
 
 class Finding(Struct, kw_only=True):
@@ -17,12 +22,18 @@ class Finding(Struct, kw_only=True):
     line: int | None = None
     source: str | None = None
     library: str | None = None
+    callers: list[Caller] = []  # the user's calls that lead there, innermost first
     per_step: float | None = None
     cost_us: float | None = None
+    amortized_us: float | None = None  # what work that comes in only some steps adds to the mean one
     message: str = ""
     fix: str = ""
     step_kind: str | None = None  # where steps differ, and only this kind has it
     cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
+    grows: bool = False  # it gets worse with every step, so the early steps understate it
+
+    def impact_us(self) -> float:
+        return self.cost_us or self.amortized_us or 0
 
 
 class BlindSpot(Struct, kw_only=True):
@@ -101,6 +112,7 @@ class Run(Struct, kw_only=True):
     floor_us: float | None = None
     replayed_us: float | None = None  # the step as the dependency model replays it, unchanged
     prediction_note: str | None = None
+    calls: list[Call] = []
     kernels: list[Row] = []
     operators: list[Row] = []
     modules: list[Row] = []
@@ -138,11 +150,19 @@ class Run(Struct, kw_only=True):
         """The measurements behind time_us()."""
         return self.timing.rounds_us if self.timing else self.traced.typical_us if self.traced else []
 
+    def job_samples_us(self) -> list[float]:
+        """The same with the long steps, and with steps of every kind."""
+        if self.step_kind and (
+            rounds := [us for kind in self.step_kinds if kind.timing for us in kind.timing.rounds_us]
+        ):
+            return rounds
+        return self.traced.steady_us if self.traced and self.traced.steady_us and not self.timing else self.samples_us()
+
     def of_kind(self, kind: StepKind) -> "Run":
         """One kind of step, as a run of its own."""
         own = {name: getattr(kind, name) for name in ("timing", "traced", "step", "bound", "magnitudes", "kernels")}
         if kind.name != self.step_kind:
-            own |= {"operators": [], "modules": [], "transfers": []}
+            own |= {"calls": [], "operators": [], "modules": [], "transfers": []}
         return replace(self, name=f"{self.name} {kind.name}", step_kind=kind.name, findings=list(kind.findings), **own)
 
     def has(self, code: str) -> bool:

@@ -37,6 +37,9 @@ class Traced(Parts, kw_only=True):
     is_steps: bool = True  # False where the one window is the whole trace
     is_start_up: bool = False  # the one window is mostly compiling and loading
     typical_us: list[float] = []  # wall time of each step behind Run.step
+    steady_us: list[float] = []  # those and the long steps: all but warm-up and the trace's edges
+    machine_has_gpu: bool = False
+    lacks_kernels: bool = False  # the device's work is missing from the trace, in whole or in part
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 
 
@@ -79,6 +82,14 @@ class Step(Parts, kw_only=True):
         """Device idle time that a faster host would remove."""
         return self.launch_us - self.queued_us + self.host_us
 
+    def is_paced_by_host(self) -> bool:
+        """Whether the device waits for the host, and the host hardly waits for the device."""
+        return self.avoidable_idle_us() > max(0.1 * self.wall_us, self.host_thread.waiting_us)
+
+    def largest_part(self) -> str:
+        parts = self.parts() | {"kernel": self.kernel_us + self.queued_us, "launch": self.launch_us - self.queued_us}
+        return max(parts, key=parts.__getitem__)
+
 
 class Counts(Struct, kw_only=True):
     """Per step, over all of the run's devices."""
@@ -102,6 +113,22 @@ class Transfer(Struct, kw_only=True):
     file: str | None = None
     line: int | None = None
     source: str | None = None
+
+
+class Call(Struct, kw_only=True):
+    """A node of the step's call tree. Every time but `self_us` includes what it calls."""
+
+    name: str  # for one of the user's lines, the function that it is in
+    kind: Literal["step", "line", "function", "layer", "range", "backward", "operator", "kernel"]
+    file: str | None = None
+    line: int | None = None
+    parent: int | None = None  # its position among the calls
+    count: float
+    total_us: float  # of the step's length: a GPU's busy time goes to its kernels, and its idle time to the host's call
+    self_us: float
+    host_us: float  # of the host's thread, whether or not a GPU is busy meanwhile
+    kernel_us: float
+    in_worker: bool = False  # it runs in a DataLoader's worker, and its time is its share of the step's wait
 
 
 class Row(Struct, kw_only=True):
@@ -140,6 +167,7 @@ class CudaGraphs(Struct, kw_only=True):
     launches: float = 0.0
     kernel_share: float | None = None  # null where nsys recorded whole graphs
     time_share: float | None = None
+    hides_kernels: bool = False  # much of the step is in graphs that were recorded whole
     recordings: int = 0
     hit_rate: float | None = None
     regions: list[GraphRegion] = []
@@ -168,6 +196,3 @@ class StepTimeline(Struct, kw_only=True):
     title: str = "a typical step"
     others: list["StepTimeline"] = []  # more steps to choose from
     contents: Contents | None = None
-
-
-Picture = StepTimeline  # its name in the first release

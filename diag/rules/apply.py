@@ -1,51 +1,42 @@
-"""Runs every rule on one run, merges repeats, and orders the findings by cost."""
+"""Runs the rules on one run, merges repeats, and orders the findings."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.results import BlindSpot, Finding
 from diag.rules.catalogue import CATALOGUE
-from diag.rules.rule import Blind, Magnitude, Note
+from diag.rules.rule import Blind, Magnitude, Note, Role
 from diag.rules.run_data import RunData
 
-EXPLAINED = "explained"  # the cause of a symptom that other findings account for
-HOST_CAUSES = (
-    *("slow-line", "gc-pause", "debug-mode", "thread-oversubscription", "cpu-contention", "step-growth"),
-    *("host-sync", "allocator-churn", "graph-break", "guard-overhead", "recompile", "recompile-limit"),
-)
-_ENDLESS_GROWTH = ("hooks", "sequence", "input")  # small in the first steps, which are the ones measured
 
-
-@dataclass
-class Diagnosis:
-    findings: list[Finding] = field(default_factory=list)
-    remedies: list[Remedy] = field(default_factory=list)
-    magnitudes: dict[str, float] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    blind_spots: list[BlindSpot] = field(default_factory=list)
-
-
-def apply_rules(data: RunData) -> Diagnosis:
-    diagnosis = Diagnosis()
-    for rule in CATALOGUE.values():
+def apply_rules(data: RunData, *roles: Role) -> list[Remedy]:
+    """Each rule sees the findings of those before it, and so the roles run in order. Returns what the fixes remove."""
+    run, remedies = data.run, []
+    for rule in (rule for role in roles for rule in CATALOGUE.values() if rule.role == role):
         try:
+            for need in rule.needs:
+                need(data)
             for verdict in rule.find(data) if rule.find else ():
                 if isinstance(verdict, Finding):
-                    diagnosis.findings.append(verdict)
+                    # Long steps can add more than a whole typical step. That is no part of one, and so no cost of it.
+                    if 0 < (verdict.amortized_us or 0) <= (run.time_us() or 0):
+                        verdict.cost_us = verdict.amortized_us
+                    run.findings.append(verdict)
                 elif isinstance(verdict, Magnitude):
-                    diagnosis.magnitudes[rule.code] = float(verdict.amount)
+                    run.magnitudes[rule.code] = float(verdict.amount)
                 elif isinstance(verdict, Note):
-                    diagnosis.notes.append(verdict.text)
+                    run.notes.append(verdict.text)
                 else:
-                    diagnosis.remedies.append(verdict)
+                    remedies.append(verdict)
+            for need in rule.needs_to_rule_out:
+                need(data)
         except Blind as reason:
-            if all(finding.code != rule.code for finding in diagnosis.findings):
-                add_blind_spot(diagnosis.blind_spots, rule.code, str(reason))
-    diagnosis.findings = ordered(diagnosis.findings)
-    return diagnosis
+            if not run.has(rule.code):
+                add_blind_spot(run.blind_spots, rule.code, str(reason))
+    run.findings = ordered(run.findings)
+    return remedies
 
 
 def spans_of(findings: Iterable[Finding], steps: Steps) -> dict[str, Intervals]:
@@ -64,20 +55,19 @@ def add_blind_spot(spots: list[BlindSpot], code: str, reason: str) -> None:
     spots.append(BlindSpot(codes=[code], reason=reason))
 
 
-def grows_without_end(finding: Finding) -> bool:
-    return finding.code == "step-growth" and finding.cause in _ENDLESS_GROWTH
+def role_of(finding: Finding) -> Role:
+    """A later release may have saved a code that this one does not know."""
+    return CATALOGUE[finding.code].role if finding.code in CATALOGUE else Role.CAUSE
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
-    """By cost, but work that keeps growing comes first, and a symptom after the findings that explain it."""
+    """Causes, then symptoms, then remarks. Within each, work that keeps growing comes first, and the rest by cost."""
     merged: dict[tuple[object, ...], Finding] = {}
     for found in findings:
         place = (found.file, found.line, found.library) if found.file or found.library else found.message
         merged.setdefault((found.code, place, found.step_kind), found)
-    rank = {code: position for position, code in enumerate(CATALOGUE)}
-    by_cost = sorted(
+    position = {code: number for number, code in enumerate(CATALOGUE)}
+    return sorted(
         merged.values(),
-        key=lambda f: (not grows_without_end(f), -(f.cost_us or 0), rank.get(f.code, len(rank)), f.line or 0),
+        key=lambda f: (max(role_of(f), Role.UNEXPLAINED), not f.grows, -f.impact_us(), position.get(f.code, 0)),
     )
-    past_causes = max((n + 1 for n, finding in enumerate(by_cost) if finding.code in HOST_CAUSES), default=0)
-    return sorted(by_cost[:past_causes], key=lambda finding: finding.cause == EXPLAINED) + by_cost[past_causes:]

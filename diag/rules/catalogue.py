@@ -1,19 +1,17 @@
 """Finds every rule. `diag explain` and docs/findings.md are both made from them."""
 
 import pkgutil
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
 from diag.errors import DiagError, suggest
-from diag.rules.rule import Rule, Verdicts
-from diag.rules.run_data import RunData
+from diag.rules.rule import Rule
 
 FAMILIES = {
     "compiler": "Compiler",
     "cuda_graphs": "CUDA graphs",
+    "work": "Work",
     "timeline": "Timeline",
     "host": "Host",
     "kernels": "Kernels",
@@ -22,22 +20,15 @@ FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
-class Entry(Rule):
-    family: str
-    find: Callable[[RunData], Verdicts] | None  # None for a rule that sets several runs side by side
-    spans: Callable[[Steps], Intervals] | None  # where its evidence lies, for the timeline
-
-
-def _discover() -> dict[str, Entry]:
+def _discover() -> dict[str, Rule]:
     entries = {}
     for folder, family in FAMILIES.items():
         package = import_module(f"diag.rules.{folder}")
         for file in pkgutil.iter_modules(package.__path__):
             module = import_module(f"{package.__name__}.{file.name}")
             if hasattr(module, "RULE"):
-                entries[module.RULE.code] = Entry(
-                    **vars(module.RULE),
+                entries[module.RULE.code] = replace(
+                    module.RULE,
                     family=family,
                     find=getattr(module, "find", None),
                     spans=getattr(module, "spans", None),
@@ -48,7 +39,7 @@ def _discover() -> dict[str, Entry]:
 CATALOGUE = _discover()
 
 
-def entry(code: str) -> Entry:
+def entry(code: str) -> Rule:
     if code not in CATALOGUE:
         raise DiagError(f"Unknown finding code '{code}'. {suggest(code, CATALOGUE)}")
     return CATALOGUE[code]

@@ -1,11 +1,48 @@
 """What a rule is, and what its test may answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Flag, IntEnum, auto
+from typing import TYPE_CHECKING
 
-from diag.analysis.predict import Remedy
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location
-from diag.results import Finding
+from diag.results import Finding, Run
+
+if TYPE_CHECKING:
+    from diag.rules.run_data import RunData
+
+Need = Callable[["RunData"], None]  # one of diag.rules.needs
+
+
+class Role(IntEnum):
+    """In the order in which the rules run, and their findings are listed."""
+
+    CAUSE = 0
+    UNEXPLAINED = 1  # a cause that is looked for in what the others leave, and listed among them
+    SYMPTOM = 2
+    REMARK = 3  # on the measurement
+
+
+class Effect(Flag):
+    """What a cause can explain."""
+
+    NOTHING = 0
+    HOST_TIME = auto()
+    ALL_HOST_TIME = auto()  # by an amount that one run may not show
+    UNEVEN_STEPS = auto()
+    WRONG_TIMING = auto()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A fix of diag.recording.fixes that --try-fixes can test for a finding."""
+
+    fix: str
+    prediction: str | None = None  # the predicted change that it puts to the test
+    suits: Callable[[Run, Finding], bool] = lambda run, finding: True
 
 
 @dataclass(frozen=True)
@@ -36,6 +73,15 @@ class Rule:
     meaning: str
     evidence: str
     fix: str
+    role: Role = Role.CAUSE
+    needs: tuple[Need, ...] = ()  # without these the rule does not run
+    needs_to_rule_out: tuple[Need, ...] = ()  # without these it may find some cases, and miss others
+    explains: Effect = Effect.NOTHING
+    trials: tuple[Trial, ...] = ()
+    # The catalogue fills these in from the rule's folder and file.
+    family: str = ""
+    find: Callable[["RunData"], Verdicts] | None = None  # None for a rule that sets several runs side by side
+    spans: Callable[[Steps], Intervals] | None = None  # where its evidence lies
 
     def finding(
         self,
@@ -43,10 +89,12 @@ class Rule:
         at: Location | None = None,
         *,
         cost_us: float | None = None,
+        amortized_us: float | None = None,
         per_step: float | None = None,
         fix: str | None = None,
         cause: str | None = None,
         predicted: bool = False,
+        grows: bool = False,
     ) -> Finding:
         at = at or Location()
         return Finding(
@@ -58,7 +106,10 @@ class Rule:
             library=at.library,
             per_step=None if per_step is None else float(per_step),
             cost_us=None if cost_us is None else float(cost_us),
+            amortized_us=None if amortized_us is None else float(amortized_us),
             message=message,
             fix=fix or self.fix,
             cause=cause,
+            callers=list(at.callers),
+            grows=grows,
         )

@@ -31,7 +31,13 @@ GRAPH_CALL_PREFIX = "## Call CompiledFxGraph"
 MODULE_PREFIX = "nn.Module: "
 OPTIMIZER_STEP_PREFIX = "Optimizer.step#"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
+WORKER_LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter"
 WHOLE_GRAPH = "CUDA graph"
+# `warnings` skips the frames of a file with such a name, so a warning's stacklevel still reaches the user's line.
+TRANSPARENT_FILE = "<diag, skipped like importlib._bootstrap>"
+MAX_LINE_REPEATS = 200  # past this, a line that runs again and again, as a comprehension does, keeps one range
+_MAX_NAME = 4000
+_ADDRESS = re.compile(r" object at 0x\w+>$")
 
 GRAPH_RECORDING = re.compile(r"CUDAGraphNode\.record|^(cuda|cu|hip)StreamBeginCapture")
 BEGIN_CAPTURE = re.compile(r"StreamBeginCapture")
@@ -70,6 +76,10 @@ SOFTMAX_KERNEL = re.compile(r"(?<!log)(?<!log_)soft_?max(_warp_)?forward", re.IG
 BATCHED_MATMUL_OP = re.compile(r"^aten::(bmm|baddbmm)$")
 SOFTMAX_OP = re.compile(r"^aten::_softmax$")
 MPS_OPERATOR = re.compile(r"^aten::(_?mps_\w+|\w+_(for_)?mps|linear_backward|matmul_backward)$")
+# What a model's layers are made of, with the operators that lead to them and libraries' own versions.
+DENSE_PRODUCT_OP = re.compile(
+    r"mm(_|$)|mv$|matmul|einsum|tensordot|linear(?!\dd)|conv(?!ert)|gemm|attention|attn|lstm|gru|rnn|_transformer_|moe|fwd$|bwd$"
+)
 LOSS = re.compile(r"_loss|Loss\w*Backward|cross_entropy")
 ACCUMULATES = re.compile(r"AccumulateGrad$")
 EMBEDDING = re.compile(r"^aten::embedding(_bag)?$")
@@ -136,6 +146,7 @@ class Role(IntEnum):
     QUEUE_FULL = 23
     OWN_RANGE = 24
     LAYER = 25  # a module's call, under its name in the model
+    LIBRARY_CALL = 26  # a frame that one of the user's lines is known to call
 
 
 OPERATOR_ROLES = (Role.COMPUTE, Role.DISPATCH)
@@ -229,8 +240,18 @@ def layer_name(name: str, kind: str) -> str:
 
 def parse_layer(name: str) -> tuple[str, str]:
     """The layer's name and its class."""
+    if name.startswith(MODULE_PREFIX):
+        return name.removeprefix(MODULE_PREFIX), name.removeprefix(MODULE_PREFIX).rsplit("_", 1)[0]
     path, _, kind = name.removeprefix(LAYER_PREFIX).rpartition(":")
     return unquote(path), unquote(kind)
+
+
+def plain_name(name: str) -> str:
+    """Without what only marks its kind, or differs from one process to the next."""
+    if name.startswith((LAYER_PREFIX, MODULE_PREFIX)):
+        return parse_layer(name)[0]
+    name = name.removeprefix(KERNEL_PREFIX).removeprefix(f"{BACKWARD_PREFIX}: ")
+    return "forward" if name == FORWARD else _ADDRESS.sub(">", name[:_MAX_NAME])
 
 
 def region_id(name: str) -> str:

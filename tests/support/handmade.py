@@ -6,10 +6,13 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
+
 import diag
-from diag.analysis.device_view import views
-from diag.analysis.steps import Steps
-from diag.analysis.windows import StepChoice
+from diag.analysis.steps.typical import Steps
+from diag.analysis.steps.windows import StepChoice
+from diag.analysis.timeline.device_view import views
+from diag.evidence import Evidence
 from diag.trace.read import read_trace
 
 PROCESS = 100
@@ -116,3 +119,12 @@ def codes(run):
 def only(run, code):
     assert codes(run).count(code) == 1, (run.error, run.findings)
     return run.findings[codes(run).index(code)]
+
+
+def evidence_with(name="x", **fields):
+    """Puts each field into the record that has it."""
+    found = Evidence(name=name)
+    records = [found, *(part for part in msgspec.structs.astuple(found) if isinstance(part, msgspec.Struct))]
+    for field, value in fields.items():
+        setattr(next(record for record in records if field in record.__struct_fields__), field, value)
+    return found

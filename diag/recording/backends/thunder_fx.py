@@ -24,7 +24,7 @@ def apply(context: Context, name: str) -> None:
     observe(context, name, lambda: thunder_state.fx_functions(backend))
 
     def report() -> None:
-        recorder.evidence.guards = "Dynamo's guards and Thunder's prologues run on each call"
+        recorder.evidence.compiler.guards = "Dynamo's guards and Thunder's prologues run on each call"
         with recorder.probing(Probe.THUNDER_SPLITS):
             thunder_state.report_splits(backend, recorder)
 

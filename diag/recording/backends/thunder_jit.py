@@ -66,9 +66,9 @@ def observe(context: Context, name: str, jitted: Callable[[], list[Any]]) -> Non
 
     def report() -> None:
         with recorder.probing(Probe.THUNDER_PROLOGUE):
-            evidence.guards = thunder_state.describe_prologues(jitted())
+            evidence.compiler.guards = thunder_state.describe_prologues(jitted())
             evidence.environment["thunder executors"] = thunder_state.executors(jitted())
-            if evidence.guards is None:
+            if evidence.compiler.guards is None:
                 context.no_effect(name, "Thunder compiled nothing")
 
     context.workload.labels.append(labels)
@@ -97,7 +97,7 @@ def apply(context: Context, name: str) -> None:
 
     if context.workload.generates:
         context.failure_hint = "thunder.jit cannot trace transformers' KV caches. Use thunderfx to generate."
-    context.recorder.evidence.thunder_prologue = True
+    context.recorder.evidence.compiler.thunder_prologue = True
     context.replace_forward(build)
     observe(context, name, lambda: jitted)
     context.afterwards.append(prove_graphs)

@@ -11,6 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from diag.recording import locations
+from diag.trace.names import TRANSPARENT_FILE
 
 Leave = Callable[[], None]
 OnError = Callable[[Exception], None]
@@ -150,7 +151,7 @@ def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
 
 def make_transparent(function: Callable[..., Any]) -> None:
     """For a function that stands between two of the program's: Dynamo and `warnings` look straight through it."""
-    function.__code__ = function.__code__.replace(co_filename=locations.TRANSPARENT_FILE)
+    function.__code__ = function.__code__.replace(co_filename=TRANSPARENT_FILE)
     strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
 

@@ -1,5 +1,6 @@
 """Hears Dynamo's graph breaks, recompiles and fallbacks. All of it happens at compile time, not in steady steps."""
 
+import ast
 import re
 import sys
 import time
@@ -10,12 +11,12 @@ from typing import Any
 
 import torch
 
-from diag.evidence import Location, Probe, Signal, SignalKind
+from diag.evidence import GuardChange, Location, Probe, Signal, SignalKind
 from diag.privacy import quoted
 from diag.recording import locations
 from diag.recording.hooks.imports import when_imported
 from diag.recording.hooks.patching import listen, wrap
-from diag.recording.observers.guard_words import in_plain_words
+from diag.recording.observers.guard_words import explain_guard
 from diag.recording.recorder import Recorder
 
 _BREAK_LOGGERS = ("symbolic_convert", "convert_frame", "exc")
@@ -24,6 +25,7 @@ _IN_LOOP = re.compile(r"graph break in loop|graph break in a for/while loop", re
 _CANNOT_RESUME = re.compile(r"Failed to handle graph break|Graph break: skip|cannot resume from")
 _RESUMED = re.compile(r"^(torch_dynamo_resume_in_)+(.+?)(_at_\d+)+$")
 _PREAMBLE = re.compile(r"^(Failed to handle graph break|Encountered graph break|Graph break: skip|\*\*\*)")
+_MAY_BOUND_A_LOOP = (GuardChange.INTEGER, GuardChange.SHAPE, None)
 _ALSO_EXPLAINED_BY = {SignalKind.BREAK: (SignalKind.LOOP_BREAK,), SignalKind.RECOMPILE: (SignalKind.RECOMPILE_LIMIT,)}
 
 
@@ -148,12 +150,14 @@ class DynamoProbe:
         reasons = original(entries, frame, *args, **kwargs)
         with self.recorder.probing(Probe.RECOMPILES):
             code, reason = frame.f_code, reasons[0] if reasons else ""
-            text = in_plain_words(reason, frame.f_locals, frame.f_globals) if reason else "torch gave no reason"
-            frames = [*locations.users_stack(), *_definition(frame), *_guarded_at(reason, code)]
+            scope = {**frame.f_globals, **frame.f_locals}
+            text, change = explain_guard(reason, scope) if reason else ("torch gave no reason", None)
+            at = locations.locate([*locations.users_stack(), *_definition(frame), *_guarded_at(reason, code)])
             self._last_recompile = self.recorder.add(
                 SignalKind.RECOMPILE,
-                locations.locate(frames),
+                at,
                 text,
+                change=GuardChange.LOOP_BOUND if change in _MAY_BOUND_A_LOOP and _begins_a_loop(at) else change,
                 subject=_function_name(code),
                 region=current_compile_id(),
             )
@@ -189,6 +193,14 @@ class DynamoProbe:
 def _function_name(code: CodeType) -> str:
     name = _RESUMED.sub(r"\2", code.co_name)
     return name if locations.is_users(code.co_filename) or name not in ("inner", "wrapper") else "forward"
+
+
+def _begins_a_loop(at: Location) -> bool:
+    """One over numbers: a `while`, or a call of range()."""
+    nodes = locations.syntax_at(at)
+    return any(
+        isinstance(node, ast.While) or getattr(getattr(node, "func", None), "id", "") == "range" for node in nodes
+    )
 
 
 def _definition(frame: Any) -> locations.Frames:

@@ -4,7 +4,7 @@ A Dynamo backend runs AOTAutograd's graphs as they are, so no kernel is compiled
 graph manager to what it sees.
 """
 
-import re
+import ast
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -165,8 +165,9 @@ def _names_the_cpu(node: Any) -> bool:
     named = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
     if "cpu" not in named:
         return node.target == "cpu"
-    line = _node_at(node).source or ""
-    return bool(re.search(r"""["']cpu["']""", line)) and "cuda" not in line
+    calls = (each for each in locations.syntax_at(_node_at(node)) if isinstance(each, ast.Call))
+    arguments = (value for call in calls for value in (*call.args, *(keyword.value for keyword in call.keywords)))
+    return any(isinstance(value, ast.Constant) and value.value == "cpu" for value in arguments)
 
 
 def _is_made_on_cpu_and_moved(node: Any) -> bool:

@@ -163,17 +163,19 @@ class GraphManagerProbe:
     def report(self, on_gpu: bool, expected: bool) -> None:
         evidence = self.recorder.evidence
         if not (on_gpu or self.reached_manager):  # on a CPU every graph is skipped, through no fault of the model
-            evidence.signals[:] = [signal for signal in evidence.signals if signal.kind != SignalKind.GRAPH_SKIP]
+            evidence.compiler.signals[:] = [
+                signal for signal in evidence.compiler.signals if signal.kind != SignalKind.GRAPH_SKIP
+            ]
             return
         skips = self.recorder.saw(SignalKind.GRAPH_SKIP)
         partitions = self.recorder.saw(SignalKind.GRAPH_PARTITION)
         if expected or skips or self.reached_manager:
-            evidence.graph_calls = list(self._regions.values())
-        for region in evidence.graph_calls:
+            evidence.graphs.graph_calls = list(self._regions.values())
+        for region in evidence.graphs.graph_calls:
             if "ungraphed" in region.steady_calls:
                 region.reasons += [signal.text for signal in (*skips, *partitions)]
         for signal, misses in self._misses.values():
-            signal.per_step = misses / max(evidence.observed_steps, 1)
+            signal.per_step = misses / max(evidence.graphs.observed_steps, 1)
         if self._partly_graphed and not partitions:
             self.recorder.add(
                 SignalKind.GRAPH_PARTITION, text="the compile cache keeps no reason; an empty one finds it"

@@ -17,7 +17,6 @@ from diag.recording.observers.layers import MODULE_CALL, LayerRanges
 from diag.recording.recorder import Recorder
 from diag.trace import names
 
-MAX_REPEATS = 200  # past this, a line that runs again and again, as a comprehension does, keeps one range
 OnEvent = Callable[[FrameType, str], None]
 
 
@@ -105,13 +104,13 @@ class LineRanges:
             for frames in (self._open, self._repeats, self._layers.open):
                 frames.clear()
             sources = {f"{file}:{line}": locations.source_text(file, line) or "" for file, line in self._labels}
-            self._recorder.evidence.sources |= sources
+            self._recorder.evidence.code.sources |= sources
 
     def _on_event(self, frame: FrameType, event: str) -> None:
         if event == "line" and frame in self._open:
             line_before, times = self._repeats.get(frame, (0, 0))
             self._repeats[frame] = frame.f_lineno, times + 1 if line_before == frame.f_lineno else 1
-            if self._repeats[frame][1] > MAX_REPEATS:
+            if self._repeats[frame][1] > names.MAX_LINE_REPEATS:
                 return
         elif event == "return":
             self._repeats.pop(frame, None)
@@ -121,6 +120,7 @@ class LineRanges:
             line = (frame.f_code.co_filename, frame.f_lineno)
             if line not in self._labels:
                 self._labels[line] = names.line_name(*line)
+                self._recorder.evidence.code.functions["{}:{}".format(*line)] = locations.function_name(frame.f_code)
             marker = light_range(self._labels[line])
             marker.__enter__()
             self._open[frame] = marker

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from diag.evidence import Loader, Location, Probe
 from diag.recording import locations
-from diag.recording.hooks.patching import watch_calls
+from diag.recording.hooks.patching import Leave, watch_calls
+from diag.recording.observers.loader_workers import WorkerSampler
 from diag.recording.recorder import Recorder
 
 _FEW_BATCHES = 4  # an epoch this short can rightly begin in most steps
@@ -20,6 +22,8 @@ class LoaderProbe:
         self.in_use: list[Loader] = []  # the latest to begin an epoch comes last
         self.iterators_made = 0
         self._made_at: WeakKeyDictionary[Any, Location] = WeakKeyDictionary()
+        self.workers = WorkerSampler()
+        stack.callback(self.workers.stop)
         watch_calls(stack, DataLoader, "__init__", self._on_creation, recorder.on_error(Probe.LOADERS))
         watch_calls(stack, DataLoader, "__iter__", self._on_epoch, recorder.on_error(Probe.LOADERS))
 
@@ -27,7 +31,7 @@ class LoaderProbe:
         if isinstance(loader, Hashable):
             self._made_at[loader] = locations.locate(locations.users_stack())
 
-    def _on_epoch(self, loader: Any) -> None:
+    def _on_epoch(self, loader: Any) -> Leave:
         with suppress(TypeError, NotImplementedError):  # a dataset may have no length
             self.iterators_made += _has_plain_length(loader) and len(loader) > _FEW_BATCHES
         found = Loader(
@@ -37,6 +41,8 @@ class LoaderProbe:
             is_pinned=bool(getattr(loader, "pin_memory", False)),
         )
         self.in_use[:] = [*(other for other in self.in_use if other != found), found]
+        self.workers.is_forking_workers = True
+        return partial(setattr, self.workers, "is_forking_workers", False)
 
 
 def _has_plain_length(loader: Any) -> bool:

@@ -29,8 +29,7 @@ class InputWatch:
         elif phase == Phase.TIMED and (log := self._evidence.host_log):
             if not log.input_shapes:
                 log.called_at = locations.locate(locations.users_stack())
-            dense = (x for x in inputs if type(x) is torch.Tensor and not x.is_nested)
-            log.input_shapes.append(list(max((x.shape for x in dense), key=torch.Size.numel, default=())))
+            log.input_shapes.append(largest_shape(inputs))
             if not is_training and (width := token_width(inputs)):
                 log.token_widths.append(width)
 
@@ -43,7 +42,7 @@ class InputWatch:
             return
         sides = (np.min([_padding_by_row(array[:, ::way]) for array in arrays], axis=0) for way in (1, -1))
         padding, width = max(sides, key=np.min), arrays[0].shape[1]
-        self._evidence.padded_batches.append(
+        self._evidence.workload.padded_batches.append(
             PaddedBatch(
                 width=width,
                 longest=width - int(padding.min()),
@@ -51,6 +50,11 @@ class InputWatch:
                 at=locations.locate(locations.users_stack()),
             )
         )
+
+
+def largest_shape(inputs: tuple[Any, ...]) -> list[int]:
+    dense = (x for x in inputs if type(x) is torch.Tensor and not x.is_nested)
+    return list(max((x.shape for x in dense), key=torch.Size.numel, default=()))
 
 
 def _can_be_read(x: torch.Tensor) -> bool:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from types import CodeType
 
 from diag.evidence import Probe
+from diag.recording.locations import source_text
 from diag.recording.observers.autocast import watch_autocast
 from diag.recording.observers.dynamo import DynamoProbe
 from diag.recording.observers.fused_kernels import FusedKernelProbe
@@ -31,19 +32,22 @@ class Observers:
 
     def describe_kernels(self) -> None:
         with self.recorder.probing(Probe.FUSED_KERNELS):
-            self.recorder.evidence.fused_kernels = self._fused.kernels()
+            self.recorder.evidence.compiler.fused_kernels = self._fused.kernels()
 
     def report(self) -> None:
         evidence = self.recorder.evidence
         self._dynamo.cross_check()
         if evidence.host_log:
             evidence.host_log.loaders = self.loaders.in_use
+            evidence.host_log.worker_stacks = self.loaders.workers.stacks()
+            for call in (call for stack in evidence.host_log.worker_stacks for call in stack.calls if call.file):
+                evidence.code.sources[f"{call.file}:{call.line}"] = source_text(call.file or "", call.line or 0) or ""
         if not evidence.on_gpu:
             self._warn_of_autocast()
         with self.recorder.probing(Probe.UNUSED_WRAPPERS):
             self.wrappers.report(self.ran_eagerly)
         with self.recorder.probing(Probe.GRAPH_MISSES):
-            self.graphs.report(evidence.on_gpu, evidence.asked_for_graphs)
+            self.graphs.report(evidence.on_gpu, evidence.graphs.asked_for_graphs)
 
     def close(self) -> None:
         self.stack.close()

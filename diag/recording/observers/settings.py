@@ -16,7 +16,7 @@ def watch_settings(recorder: Recorder, stack: ExitStack, is_from_start: bool) ->
     def watch(owner: Any, function: str, setting: Callable[..., str]) -> None:
         def on_call(*args: Any, **kwargs: Any) -> None:
             if frames := locations.users_stack():
-                recorder.evidence.set_at[setting(*args, *kwargs.values())] = locations.locate(frames)
+                recorder.evidence.code.set_at[setting(*args, *kwargs.values())] = locations.locate(frames)
 
         watch_calls(stack, owner, function, on_call, recorder.on_error(Probe.SETTINGS), stays=owner is torch)
 
@@ -26,5 +26,6 @@ def watch_settings(recorder: Recorder, stack: ExitStack, is_from_start: bool) ->
         watch(torch, "use_deterministic_algorithms", lambda *_: "deterministic")
     for hook in ("forward_hook", "forward_pre_hook", "full_backward_hook"):
         watch(torch.nn.Module, f"register_{hook}", lambda *_: "hook")
+    watch(torch.nn.parallel.DistributedDataParallel, "no_sync", lambda *_: "no_sync")
     for mode in (torch.autograd.set_detect_anomaly, torch.autograd.detect_anomaly):
         watch(mode, "__init__", lambda *_: "anomaly")

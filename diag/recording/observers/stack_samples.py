@@ -1,6 +1,6 @@
 """Looks at the stack often once a step is overdue, and otherwise too seldom to slow it."""
 
-import os
+import ast
 import statistics
 import threading
 import time
@@ -30,6 +30,8 @@ def sampling_stacks(recorder: Recorder, host: HostWatch) -> Iterator[None]:
     finally:
         if not recorder.is_forked:
             host.log.other_thread = sampler.others.busiest()
+            with recorder.probing(Probe.STACK_SAMPLES):
+                _name_built_in_calls([*host.log.stalls, *host.log.samples])
         if len(host.log.stalls) >= MAX_STALLS:
             recorder.note(f"diag samples overdue steps {MAX_STALLS} times at most, so later ones were not sampled.")
 
@@ -66,6 +68,14 @@ class _Sampler:
 
 def _where(stack: Stack, step: int, us: float) -> Stall:
     users = next((n for n, (code, _) in enumerate(stack) if locations.is_users(code.co_filename)), 0)
-    at = locations.locate([(stack[users][0].co_filename, stack[users][1] or 0)])
-    functions = [f"{os.sep.join(code.co_filename.split(os.sep)[-2:])}:{code.co_name}" for code, _ in stack[:users]]
+    at = locations.locate((code.co_filename, line or 0) for code, line in reversed(stack[users:]))
+    functions = [locations.library_function(code) for code, _ in stack[:users]]
     return Stall(step=step, at=at, functions=functions[-12:], us=us)
+
+
+def _name_built_in_calls(samples: list[Stall]) -> None:
+    """A built-in function has no frame to be found in, so the line's own calls stand in for it."""
+    for sample in (sample for sample in samples if not sample.functions):
+        called = (node.func for node in locations.syntax_at(sample.at) if isinstance(node, ast.Call))
+        names = (getattr(function, "attr", getattr(function, "id", "")) for function in called)
+        sample.functions = [f"<built-in function {name}>" for name in names if name]

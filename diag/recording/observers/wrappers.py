@@ -87,7 +87,7 @@ class WrapperProbe:
         self.wrappers.append(wrapper)
         self._by_context[context] = wrapper
         if (getattr(context, "compiler_config", None) or {}).get("triton.cudagraphs"):
-            self.recorder.evidence.asked_for_graphs = True
+            self.recorder.evidence.graphs.asked_for_graphs = True
 
     def report(self, ran_eagerly: set[CodeType]) -> None:
         """An uncalled wrapper may be inlined in another, or not part of this step. Then it does not run eagerly."""
@@ -96,7 +96,7 @@ class WrapperProbe:
             code = called[0].code
             is_users = code and locations.is_users(code.co_filename)
             at = locations.locate([(code.co_filename, code.co_firstlineno)]) if code and is_users else called[0].at
-            self.recorder.evidence.compiled_at = at if at.file else None
+            self.recorder.evidence.compiler.compiled_at = at if at.file else None
         compiled_nothing = graphs_compiled() == self._graphs_before
         for wrapper in self.wrappers:
             bypassed = wrapper.code in ran_eagerly and all(wrapper.code is not other.code for other in called)

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from diag import machine, store
-from diag.analysis.stats import is_settled
+from diag.analysis.comparison.stats import is_settled
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest, Probe
 from diag.recording.options import Job
@@ -157,7 +157,7 @@ class Scheduler:
                 continue
             if limited and time.monotonic() >= self.deadline:
                 worker.out_of_time, worker.evidence.error = True, "The time budget ran out."
-            others = [other for other in self.workers if other is not worker and other.evidence.first_call_us]
+            others = [other for other in self.workers if other is not worker and other.evidence.timing.first_call_us]
             if worker.failure == "bad-input" and not others and worker in self.workers:
                 raise DiagError(worker.evidence.error)
             if worker.failure in _CANNOT_SHARE and any(
@@ -185,7 +185,7 @@ class Scheduler:
             return False
         if rounds < USUAL_ROUNDS and each_s < USUAL_TIMING_S:
             return True
-        baseline, *others = (worker.evidence.rounds_us for worker in alive)
+        baseline, *others = (worker.evidence.timing.rounds_us for worker in alive)
         return (
             rounds < MAX_ROUNDS and each_s < MAX_TIMING_S and not all(is_settled(baseline, other) for other in others)
         )
@@ -193,9 +193,9 @@ class Scheduler:
     def _add_predictions(self, worker: WorkerHandle) -> None:
         """On a CPU no graph runs, so a CUDA-graph backend gets what `diag check` predicts."""
         evidence = worker.evidence
-        if worker.failure or evidence.on_gpu or evidence.graph_calls:
+        if worker.failure or evidence.on_gpu or evidence.graphs.graph_calls:
             return
-        if not evidence.asked_for_graphs:
+        if not evidence.graphs.asked_for_graphs:
             return
         helper = WorkerHandle(replace(worker.job, check=True, folder=str(Path(worker.job.folder, "check"))))
         self._helpers.append(helper)
@@ -205,14 +205,14 @@ class Scheduler:
                 f"a CPU runs none, and predicting failed: {helper.evidence.error}"
             )
             return
-        evidence.predicts_graphs = True
-        evidence.signals += [signal for signal in helper.evidence.signals if signal.predicted]
+        evidence.graphs.predicts_graphs = True
+        evidence.compiler.signals += [signal for signal in helper.evidence.compiler.signals if signal.predicted]
         evidence.blind_probes |= helper.evidence.blind_probes
         evidence.notes.append("No CUDA graph ran, because this is a CPU. CUDA-graph findings are predictions.")
 
 
 def _mark_interrupted(evidence: Evidence) -> None:
-    if evidence.rounds_us:
+    if evidence.timing.rounds_us:
         evidence.warnings.append("The run was interrupted after timing began, so this backend's diagnosis is partial.")
     else:
         evidence.status, evidence.error = "failed", "Interrupted before it was timed."

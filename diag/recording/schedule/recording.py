@@ -40,9 +40,9 @@ class Recording:
         """It allocates, so it comes after the steps."""
         evidence, modules, device = self.evidence, self.program.modules(), self.devices[0]
         with self.recorder.probing(Probe.MEMORY):
-            evidence.memory = count_memory(modules, device)
+            evidence.memory_log.memory = count_memory(modules, device)
         self.observers.describe_kernels()
         if device.type == "cpu":
             with suppress(RuntimeError), unseen_by_modes():  # the program may have used up the memory
-                evidence.measured_peaks = measure_peaks()
-                evidence.denormal_weights = denormal_weights(modules)
+                evidence.hardware.measured_peaks = measure_peaks()
+                evidence.hardware.denormal_weights = denormal_weights(modules)

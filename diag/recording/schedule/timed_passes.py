@@ -25,9 +25,9 @@ def warm_up(recording: Recording) -> Waiting[None]:
             step_times_s.append((yield from timed_round(recording, steps))[0] / 1e6)
     recording.devices = recording.program.devices()
     accelerator.describe(evidence, recording.devices[0])
-    evidence.compile_cache = evidence.compile_cache or compile_cache_state()
-    if not evidence.model_at.file:
-        evidence.model_at = locations.defined_at(*recording.program.modules())
+    evidence.timing.compile_cache = evidence.timing.compile_cache or compile_cache_state()
+    if not evidence.workload.model_at.file:
+        evidence.workload.model_at = locations.defined_at(*recording.program.modules())
     if pace.drives_steps or not evidence.on_gpu:  # a GPU's counter is a script's own to read
         memory.reset_peak_memory(*recording.devices)
 
@@ -35,19 +35,20 @@ def warm_up(recording: Recording) -> Waiting[None]:
 def time_steps(recording: Recording) -> Waiting[None]:
     evidence, pace, loaders = recording.evidence, recording.pace, recording.observers.loaders
     host = HostWatch(recording.recorder, recording.program.modules(), recording.devices[0])
+    loaders.workers.start()
     while pace.wants_timed_turn():
         recording.recorder.phase, evidence.host_log, iterators = Phase.TIMED, host.log, loaders.iterators_made
         with ExitStack() as watching:
             if not pace.drives_steps:  # diag's own steps are all alike
                 watching.enter_context(sampling_stacks(recording.recorder, host))
             watching.enter_context(host.watching())
-            evidence.timed_steps += len((yield from wait_for(pace.settling_steps())))
+            evidence.timing.timed_steps += len((yield from wait_for(pace.settling_steps())))
             for steps in pace.timed_rounds():
                 step_us, kinds = yield from timed_round(recording, steps, None if pace.drives_steps else host.end_step)
                 _keep_round(recording, step_us, kinds)
         host.log.new_iterators += loaders.iterators_made - iterators
         yield TURN_OVER
-    evidence.peak_memory_bytes = memory.peak_memory(recording.devices)
+    evidence.memory_log.peak_memory_bytes = memory.peak_memory(recording.devices)
 
 
 def timed_round(
@@ -72,10 +73,10 @@ def timed_round(
 def _keep_round(recording: Recording, step_us: float, kinds: list[str]) -> None:
     evidence = recording.evidence
     if len(set(kinds)) == 1:  # the mean of a mixed round is a time that no step has
-        evidence.rounds_us.append(step_us)
-        evidence.round_kinds.append(kinds[0])
-    evidence.timed_steps += len(kinds)
-    evidence.kind_counts = dict(Counter(evidence.kind_counts) + Counter(kinds))
+        evidence.timing.rounds_us.append(step_us)
+        evidence.timing.round_kinds.append(kinds[0])
+    evidence.timing.timed_steps += len(kinds)
+    evidence.timing.kind_counts = dict(Counter(evidence.timing.kind_counts) + Counter(kinds))
 
 
 def observe_graphs(recording: Recording) -> Waiting[None]:
@@ -84,4 +85,6 @@ def observe_graphs(recording: Recording) -> Waiting[None]:
     if evidence.on_gpu or graphs.reached_manager:
         recording.recorder.phase = Phase.OBSERVED
         with graphs.watching():
-            evidence.observed_steps = len((yield -(-OBSERVED_STEPS // evidence.cycle) * evidence.cycle))
+            evidence.graphs.observed_steps = len(
+                (yield -(-OBSERVED_STEPS // evidence.workload.cycle) * evidence.workload.cycle)
+            )

@@ -42,12 +42,12 @@ def trace(recording: Recording) -> Waiting[None]:
     tracing = recording.new_tracing(store.TRACE)
 
     def on_saved() -> None:
-        evidence.trace, evidence.whole_steps = store.TRACE, tracing.whole_steps
+        evidence.tracing.trace, evidence.tracing.whole_steps = store.TRACE, tracing.whole_steps
 
     tracing.on_saved = on_saved
     with tracing.running():
         with Range(names.START_UP):
-            evidence.event_cost_ns, evidence.launch_cost_ns = calibration.costs_ns()
+            evidence.tracing.event_cost_ns, evidence.tracing.launch_cost_ns = calibration.costs_ns()
         _start_up(recording)
         for batches in recording.pace.trace_turns():
             yield TURN_OVER
@@ -69,11 +69,13 @@ def _trace_turn(recording: Recording, tracing: Tracing, batches: Iterable[int]) 
     with tracing.within(_labels(recording)):
         yield from _named_steps(recording, tracing, discarded, names.DISCARDED)
         with tracing.within(Range(names.PHASE_PREFIX + "trace")):
-            yield from _kept_steps(recording, tracing, batches, evidence.traced_kinds)
+            yield from _kept_steps(recording, tracing, batches, evidence.tracing.traced_kinds)
     if pace.settling_steps():  # a long step is not worth a second round
         untraced_us += yield from _untraced_us(recording, tracing)
     if untraced_us and tracing.whole_steps > before:
-        evidence.turns.append(Turn(steps=tracing.whole_steps - before, untraced_us=statistics.fmean(untraced_us)))
+        evidence.tracing.turns.append(
+            Turn(steps=tracing.whole_steps - before, untraced_us=statistics.fmean(untraced_us))
+        )
 
 
 def _untraced_us(recording: Recording, tracing: Tracing) -> Waiting[list[float]]:
@@ -81,7 +83,7 @@ def _untraced_us(recording: Recording, tracing: Tracing) -> Waiting[list[float]]
     if not pace.drives_steps:
         return []
     if evidence.on_gpu:  # its tracing is never paused, so the timed steps stand in
-        return [statistics.median(evidence.rounds_us)]
+        return [statistics.median(evidence.timing.rounds_us)]
     with tracing.within(kineto.operators_unrecorded()):
         yield from wait_for(pace.settling_steps())
         for steps in pace.timed_rounds():
@@ -109,16 +111,16 @@ def take_stacks(recording: Recording, watches_graphs: bool = True) -> Waiting[No
         gc.collect()
     lines, tracing = LineRanges(recording.recorder), recording.new_tracing(store.STACKS)
     lines.tracer.called, tracing.python_events = observers.ran_eagerly, lambda: lines.tracer.events
-    tracing.on_saved = partial(setattr, evidence, "stacks", store.STACKS)
+    tracing.on_saved = partial(setattr, evidence.tracing, "stacks", store.STACKS)
     with tracing.running(with_stacks=True), ExitStack() as scopes:
         _start_up(recording)
         scopes.enter_context(tracing.within(observers.graphs.watching() if watches_graphs else ExitStack()))
         for context in (_labels(recording), Range(names.PHASE_PREFIX + "stacks"), lines.marking()):
             scopes.enter_context(tracing.within(context))
         try:
-            yield from _kept_steps(recording, tracing, recording.pace.steps_with_stacks(), evidence.stack_kinds)
+            yield from _kept_steps(recording, tracing, recording.pace.steps_with_stacks(), evidence.tracing.stack_kinds)
         finally:
-            evidence.observed_steps += tracing.whole_steps * watches_graphs
+            evidence.graphs.observed_steps += tracing.whole_steps * watches_graphs
 
 
 def take_uncompiled_lines(recording: Recording) -> Waiting[None]:
@@ -127,11 +129,11 @@ def take_uncompiled_lines(recording: Recording) -> Waiting[None]:
         return
     recording.recorder.phase = Phase.TRACED
     lines, tracing = LineRanges(recording.recorder), recording.new_tracing(store.EAGER_STACKS)
-    tracing.on_saved = partial(setattr, recording.evidence, "eager_stacks", store.EAGER_STACKS)
+    tracing.on_saved = partial(setattr, recording.evidence.tracing, "eager_stacks", store.EAGER_STACKS)
     with tracing.running():
         _start_up(recording)
         with tracing.within(lines.marking()):
-            yield from _kept_steps(recording, tracing, [recording.evidence.cycle], [])
+            yield from _kept_steps(recording, tracing, [recording.evidence.workload.cycle], [])
 
 
 def mark_for_nsys(recording: Recording) -> Waiting[None]:

@@ -35,12 +35,12 @@ class ScriptPace(Pace):
 
     def timed_rounds(self) -> Iterator[int]:
         evidence, timed = self._evidence, self._plan.timed
-        evidence.steps_per_round = max(timed // ROUNDS, min(timed, 4 if timed >= 16 else 1))
+        evidence.timing.steps_per_round = max(timed // ROUNDS, min(timed, 4 if timed >= 16 else 1))
         while (left := self._timed_steps_left()) > 0:
             if len(self._kinds_seen) > 1:
-                evidence.steps_per_round, evidence.sync = 1, "step"
-            yield min(evidence.steps_per_round, left)
-        if PREFILL in self._kinds_seen - set(evidence.kind_counts):
+                evidence.timing.steps_per_round, evidence.timing.sync = 1, "step"
+            yield min(evidence.timing.steps_per_round, left)
+        if PREFILL in self._kinds_seen - set(evidence.timing.kind_counts):
             evidence.notes.append("No prefill fell among the timed steps. To measure one, raise --timed.")
 
     def settling_steps(self) -> int:
@@ -48,10 +48,10 @@ class ScriptPace(Pace):
 
     def trace_turns(self) -> Iterator[Iterable[int]]:
         traced = self._plan.traced
-        yield self._until_each_kind(self._evidence.traced_kinds, traced, max(MAX_TRACED_STEPS, traced))
+        yield self._until_each_kind(self._evidence.tracing.traced_kinds, traced, max(MAX_TRACED_STEPS, traced))
 
     def steps_with_stacks(self) -> Iterable[int]:
-        return self._until_each_kind(self._evidence.stack_kinds, STEPS_WITH_STACKS, MAX_STEPS_WITH_STACKS)
+        return self._until_each_kind(self._evidence.tracing.stack_kinds, STEPS_WITH_STACKS, MAX_STEPS_WITH_STACKS)
 
     def _timed_steps_left(self) -> int:
         return self._plan.warmup + self._plan.timed - self.steps_seen
@@ -59,5 +59,7 @@ class ScriptPace(Pace):
     def _until_each_kind(self, kinds: list[str], steps: int, limit: int) -> Iterator[int]:
         """An evaluation pass may be an epoch away, so it is not waited for."""
         last = self.steps_seen + steps
-        while len(kinds) < limit and (self.steps_seen < last or set(self._evidence.kind_counts) - {*kinds, EVAL}):
+        while len(kinds) < limit and (
+            self.steps_seen < last or set(self._evidence.timing.kind_counts) - {*kinds, EVAL}
+        ):
             yield 1

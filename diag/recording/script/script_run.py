@@ -14,7 +14,7 @@ import torch
 
 from diag import store
 from diag.errors import DiagError
-from diag.evidence import Evidence, Phase, Probe
+from diag.evidence import Evidence, Phase, Probe, TimingLog, TracingLog
 from diag.gpus import is_simulated
 from diag.privacy import redact
 from diag.recording import locations
@@ -61,7 +61,7 @@ class ScriptRun:
         job = rank_and_world()
         self.evidence_folder, self.plan = evidence_folder, plan
         self.evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
-        self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.sync, **(options or {})}
+        self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.timing.sync, **(options or {})}
         self.recorder = Recorder(self.evidence)
         self.observers = Observers(self.recorder, is_from_start)
         self.roots = RootWatch(self.recorder, self.observers.stack, self.observers.wrappers, self.give_up)
@@ -110,8 +110,7 @@ class ScriptRun:
     def _restart(self) -> None:
         self._schedule.close()
         evidence = self.evidence
-        evidence.rounds_us, evidence.timed_steps, evidence.host_log, evidence.trace = [], 0, None, None
-        evidence.round_kinds, evidence.traced_kinds, evidence.stack_kinds, evidence.kind_counts = [], [], [], {}
+        evidence.timing, evidence.tracing, evidence.host_log = TimingLog(), TracingLog(), None
         self._begin()
 
     def _devices(self) -> list[torch.device]:
@@ -159,7 +158,7 @@ class ScriptRun:
                 self.recorder.warn("The script asks for CUDA, and there is no GPU here. Add --simulate a100.")
             return self.save()
         is_full = fault_of(error) == Fault.OUT_OF_MEMORY and not isinstance(error, MemoryError)
-        self.evidence.fits = False if is_full else None
+        self.evidence.memory_log.fits = False if is_full else None
         hint = accelerator.does_not_fit(torch.device("cuda")) if is_full else simulation_hint(error)
         self.recorder.warn(f"{locations.describe(error)}\n{hint}".strip())
         self.save()
@@ -198,15 +197,15 @@ class ScriptRun:
             evidence.notes.append(CUPTI_STAYS)
         if self.pace.steps_seen:
             self.observers.report()
-        if evidence.trace:
+        if evidence.tracing.trace:
             with self.recorder.probing(Probe.MEMORY):
                 self._recording.describe_work()
 
     def _conclude(self, why: str | None) -> None:
         evidence = self.evidence
-        if why is None and not self._has_finished and not evidence.stacks and self._recording.is_traceable:
+        if why is None and not self._has_finished and not evidence.tracing.stacks and self._recording.is_traceable:
             why = _too_soon(self.pace.steps_seen, self.plan)
-        if evidence.rounds_us or evidence.trace:
+        if evidence.timing.rounds_us or evidence.tracing.trace:
             evidence.warnings += [why] if why else []
         else:
             evidence.status, evidence.error = "failed", why or " ".join(evidence.warnings)

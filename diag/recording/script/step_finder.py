@@ -22,7 +22,7 @@ from diag.recording import locations
 from diag.recording.hooks.patching import Leave, Watch, hide_from_dynamo, watch_calls
 from diag.recording.hooks.torch_internals import unwrapped
 from diag.recording.instruments.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
-from diag.recording.observers.model_inputs import InputWatch
+from diag.recording.observers.model_inputs import InputWatch, largest_shape
 from diag.recording.observers.wrappers import Wrapper
 from diag.recording.script.script_run import ScriptRun
 
@@ -63,6 +63,8 @@ class StepFinder:
         self._stepping: set[int] = set()  # the threads that are inside an optimizer's step
         self._captured_a_step = False
         self._step_graphs: set[int] = set()
+        self._graphed_models: set[int] = set()
+        self._has_replayed = False  # since the graphed model's last eager call
         self._kind = TRAIN  # of the step that is under way
         self._trained: set[int] = set()
         self._optimizers: list[int] = []  # those that end a step of their own, as a GAN's two do
@@ -129,6 +131,25 @@ class StepFinder:
         if id(graph) in self._step_graphs and not self.run.roots.is_running():
             if self.source is not self._step_graphs:
                 self._choose(self._step_graphs, "from one replay of the script's CUDA graph to the next")
+            self._has_replayed = True
+            self.run.evidence.graphs.own.replays += not self.run.done
+            self._step()
+
+    def _on_captured_call(self, root: Any, inputs: tuple[Any, ...]) -> None:
+        if not self.has_optimizer and self.source in (_Identity.of(root), None):
+            self._graphed_models.add(id(root))
+            self.run.roots.follow(root)
+        if id(root) in self._graphed_models:
+            self._captured_a_step = True
+            self.run.evidence.graphs.own.captured_shapes.append(largest_shape(inputs))
+
+    def _on_eager_call(self, inputs: tuple[Any, ...]) -> None:
+        """Beside a replay it is a part of that step. Where the replays have stopped, it is a step itself."""
+        own, had_replayed, self._has_replayed = self.run.evidence.graphs.own, self._has_replayed, False
+        if not had_replayed and not self.run.done:
+            own.eager_calls, own.eager_shape = own.eager_calls + 1, largest_shape(inputs)
+            own.eager_at = own.eager_at if own.eager_at.file else locations.locate(locations.users_stack())
+        if not had_replayed:
             self._step()
 
     def _on_new_optimizer(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave:
@@ -193,7 +214,9 @@ class StepFinder:
             self._trained.add(id(root))
             self.run.roots.follow(root)
         if self._is_capturing():
-            self._captured_a_step |= not self.has_optimizer and self.source in (_Identity.of(root), None)
+            self._on_captured_call(root, inputs)
+        elif self.source is self._step_graphs and id(root) in self._graphed_models:
+            self._on_eager_call(inputs)
         elif self._follows_optimizer():
             if not self._has_run_forward and id(root) in self._trained and trains(root):
                 self._inputs.note(inputs, self.run.recorder.phase, is_training=True)
@@ -230,7 +253,8 @@ class StepFinder:
             return _name(root) == self.wanted
         if isinstance(root, Wrapper):  # it may hold the optimizer's step; if that shows after all, it takes over
             return True
-        return not self.has_optimizer and (self.wanted == "module" or next(root.parameters(), None) is not None)
+        is_model = unwrapped(root) is not root or next(root.parameters(), None) is not None
+        return not self.has_optimizer and (self.wanted == "module" or is_model)
 
     def _on_any_call(self, frame: FrameType, event: str, value: object) -> None:
         if event == "call" and frame.f_code.co_name == self.wanted:

@@ -44,15 +44,15 @@ class WorkerPace(Pace):
                 if (steady and spent > MIN_WARM_UP_S) or (spent > MAX_WARM_UP_S and len(times) >= 3 * block):
                     break
             yield self._steps_per_round(times[-1])
-        self._step_s, self._evidence.steady = max(latest, 1e-7), steady
-        self._evidence.steps_per_round = self._steps_per_round(latest)
+        self._step_s, self._evidence.timing.steady = max(latest, 1e-7), steady
+        self._evidence.timing.steps_per_round = self._steps_per_round(latest)
 
     def wants_timed_turn(self) -> bool:
         is_asked, self.is_asked_for_round = self.is_asked_for_round, False
         return is_asked
 
     def timed_rounds(self) -> Iterator[int]:
-        yield self._evidence.steps_per_round
+        yield self._evidence.timing.steps_per_round
 
     def settling_steps(self) -> int:
         """A long step hides what a turn disturbs."""

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch.distributions import Distribution
 
-from diag.evidence import Evidence, Phase, Probe, SignalKind
+from diag.evidence import Evidence, GraphLog, HardwareLog, Phase, Probe, SignalKind, TimingLog
 from diag.gpus import is_simulated
 from diag.recording import fixes
 from diag.recording.backend_names import uses_cuda_graphs
@@ -59,14 +59,18 @@ class BackendRun:
             backend=job.backend,
             fixes=list(job.fixes),
             options=msgspec.structs.asdict(job.options),
-            sync=job.options.sync,
-            stated_peaks=job.options.peaks,
-            asked_for_graphs=job.check or uses_cuda_graphs(job.backend),
-            predicts_graphs=job.check and not job.options.simulate,
+            timing=TimingLog(sync=job.options.sync),
+            hardware=HardwareLog(stated_peaks=job.options.peaks),
+            graphs=GraphLog(
+                asked_for_graphs=job.check or uses_cuda_graphs(job.backend),
+                predicts_graphs=job.check and not job.options.simulate,
+            ),
         )
         self.recorder = Recorder(self.evidence)
         self.observers = Observers(self.recorder)
-        self.forecast = GraphForecast(self.recorder, self.observers.stack) if self.evidence.predicts_graphs else None
+        self.forecast = (
+            GraphForecast(self.recorder, self.observers.stack) if self.evidence.graphs.predicts_graphs else None
+        )
         if job.check and job.options.simulate:
             compile_with_graphs(self.observers.stack)
         self._goes_quiet = True
@@ -94,7 +98,7 @@ class BackendRun:
         if not self.forecast:
             require("compile" if job.check else job.backend, self.device)
         # A cached graph has lost the reasons for its partitions. All backends do without, so that first calls compare.
-        if self.device.type == "cuda" and (evidence.asked_for_graphs or any(map(uses_cuda_graphs, job.peers))):
+        if self.device.type == "cuda" and (evidence.graphs.asked_for_graphs or any(map(uses_cuda_graphs, job.peers))):
             turn_off_graph_caches()
         if options.tf32:
             accelerator.set_tf32(options.tf32 == "on")
@@ -104,9 +108,9 @@ class BackendRun:
         self._describe()
         self._checks_outputs = job.has_others and not (job.check or is_simulated(evidence.device))
         self.fingerprint = workload.fingerprint() if self._checks_outputs else 0.0
-        evidence.model_at, evidence.cycle = workload.at, len(workload.inputs)
+        evidence.workload.model_at, evidence.workload.cycle = workload.at, len(workload.inputs)
         evidence.notes += workload.notes
-        evidence.generates = workload.generates
+        evidence.workload.generates = workload.generates
         task = "train" if workload.trains else "generate" if workload.generates else "forward"
         evidence.environment |= {"backend": self.job.backend, "inputs": describe_shapes(workload.inputs), "task": task}
         evidence.environment["model"] = type(workload.model).__name__ if workload.modules() else "function"
@@ -124,8 +128,8 @@ class BackendRun:
         self.loop = Loop(workload, self.device, self.options.sync == "step", marks)
         self.state = outputs.State(workload, workload.step is not call_model) if self._checks_outputs else None
         with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
-            self.evidence.first_call_us = self.loop.run(1) * 1e6
-            self.evidence.compile_cache = compile_cache_state()
+            self.evidence.timing.first_call_us = self.loop.run(1) * 1e6
+            self.evidence.timing.compile_cache = compile_cache_state()
             self.loop.run(self.loop.cycle - 1)
         self.loop.find_devices()
         self.pace = WorkerPace(self.loop, self.evidence)
@@ -155,13 +159,15 @@ class BackendRun:
 
     def check_outputs(self) -> None:
         if self.state is None:
-            self.evidence.outputs = None if self.job.has_others else Outputs(status="baseline")
+            self.evidence.workload.outputs = None if self.job.has_others else Outputs(status="baseline")
             return
         with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
             tolerance = max(self.context.tolerance, outputs.TF32_TOLERANCE if self._may_use_tf32() else 0)
             sample = outputs.take_sample(self.loop, self.state, self.options.seed, self.fingerprint, tolerance)
         self.state = None
-        self.evidence.outputs = outputs.check_against_baseline(sample, Path(self.job.scratch, "baseline-outputs.pt"))
+        self.evidence.workload.outputs = outputs.check_against_baseline(
+            sample, Path(self.job.scratch, "baseline-outputs.pt")
+        )
 
     def _may_use_tf32(self) -> bool:
         """cuDNN's convolutions use it by default."""
@@ -190,17 +196,19 @@ class BackendRun:
         self._check_fit()
         if not (is_simulated(self.evidence.device) or self.job.under_nsys):  # rates and latencies need kernel times
             with self._phase(Phase.TRACED), self.workload.grad_mode():
-                self.evidence.metrics = self.workload.measure()
-            self.evidence.work_per_step = self.workload.work_per_step
+                self.evidence.workload.metrics = self.workload.measure()
+            self.evidence.workload.work_per_step = self.workload.work_per_step
 
     def _check_fit(self) -> None:
         evidence = self.evidence
-        evidence.fits = not has_outgrown() if is_simulated(evidence.device) else None
-        if evidence.fits is False:
+        evidence.memory_log.fits = not has_outgrown() if is_simulated(evidence.device) else None
+        if evidence.memory_log.fits is False:
             reserved = max(map(torch.cuda.max_memory_reserved, self.loop.devices))
             capacity = torch.cuda.get_device_properties(self.device).total_memory
-            fits_by_count = (evidence.peak_memory_bytes or 0) < capacity
-            needed = reserved if fits_by_count else evidence.peak_memory_bytes  # the allocator's blocks leave gaps
+            fits_by_count = (evidence.memory_log.peak_memory_bytes or 0) < capacity
+            needed = (
+                reserved if fits_by_count else evidence.memory_log.peak_memory_bytes
+            )  # the allocator's blocks leave gaps
             evidence.status, evidence.error = "failed", accelerator.does_not_fit(self.device, needed)
 
     def stacks(self) -> None:
@@ -255,7 +263,7 @@ class BackendRun:
             self.settle()
             memory.reset_peak_memory(*loop.devices)
             self.run_passes([observe_graphs])
-            self.evidence.peak_memory_bytes = memory.peak_memory(loop.devices)
+            self.evidence.memory_log.peak_memory_bytes = memory.peak_memory(loop.devices)
             self._check_fit()
         self.run_passes([partial(take_stacks, watches_graphs=False)])
         self._uncompiled_lines()

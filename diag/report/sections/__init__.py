@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from diag.report.blocks import Block, Medium, Table
-from diag.report.sections import alerts, answer, changes, details, findings, footer, overview, sweep, trials, work
+from diag.report.sections import alerts, answer, changes, details, findings, footer, overview, roofline, sweep, trials
 from diag.results import Results
 
 Section = Callable[[Results], Iterator[Block]]
@@ -13,7 +13,7 @@ SECTIONS: list[tuple[Section, Medium]] = [
     (alerts.alerts, Medium.ALL),
     (answer.answer, Medium.ALL),
     (answer.first_steps, Medium.PAGE),
-    (work.summaries, Medium.ALL),
+    (roofline.summaries, Medium.ALL),
     (changes.counts, Medium.ALL),
     (answer.blind_spots, Medium.TEXT),
     (overview.overview, Medium.ALL),

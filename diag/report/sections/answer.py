@@ -13,14 +13,15 @@ from diag.report.blocks import (
     time_cell,
 )
 from diag.report.wording import main_causes, name_cell, place, some_of
-from diag.results import SAME_WITHIN, Comparison, Results, Run
+from diag.results import SAME_WITHIN, Comparison, Finding, Results, Run
+from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Effect, Role
 from diag.units import duration, plural
 
 MAX_HEADLINES = 4
 MEAN_DIFFERS = 1.15  # times the median
 MAX_KERNEL_CHANGES = 5
 MAX_BLIND_CODES = 3  # in a terminal; the page and the JSON list them all
-_UNDERMINING = ("noisy-timing", "warmup-in-trace", "incomplete-trace", "cpu-contention", "output-mismatch")
 _LIMITS = {
     "kernel": "limited by its kernels",
     "communication": "limited by communication",
@@ -47,11 +48,16 @@ def first_steps(results: Results) -> Iterator[Block]:
     if results.command == "profile" and len(sound) > 1 and any(c.verdict != "same" for c in results.comparisons):
         runs = sorted(sound, key=lambda run: run.time_us() or 0)[:1] + runs
         yield Paragraph(f"Best here: {runs[0].name}, at {duration(runs[0].time_us())} per step.")
-    doubts = ((run, f) for run in results.runs[:MAX_HEADLINES] for f in run.findings if f.code in _UNDERMINING)
+    doubts = ((run, f) for run in results.runs[:MAX_HEADLINES] for f in run.findings if _undermines(f))
     yield from (Alert(f"{run.name}: {finding.message}") for run, finding in doubts)
-    if first := next((f for run in runs[:1] or results.runs for f in run.findings if f.code not in _UNDERMINING), None):
+    if first := next((f for run in runs[:1] or results.runs for f in run.findings if not _undermines(f)), None):
         where = f" at {place(first)}" if first.file else ""
         yield Paragraph(f"Start with {first.code}{where}. {first.message} {first.fix}", "outlook")
+
+
+def _undermines(finding: Finding) -> bool:
+    rule = CATALOGUE.get(finding.code)
+    return rule is not None and (rule.role == Role.REMARK or Effect.WRONG_TIMING in rule.explains)
 
 
 def _check(results: Results) -> Iterator[Block]:

@@ -14,8 +14,8 @@ from diag.report.blocks import (
     count_cell,
     time_cell,
 )
-from diag.report.flame import flame_graph
-from diag.report.sections import work
+from diag.report.call_tree import flame_graph
+from diag.report.sections import roofline
 from diag.report.sections.facts import facts
 from diag.report.wording import detailed_runs, name_cell, place
 from diag.results import Results, Row, Run
@@ -60,7 +60,7 @@ def _details(run: Run, is_alone: bool) -> Iterator[Block]:
     if flame := flame_graph(run):
         yield Figure("flame", flame)
     yield _transfers(run)
-    yield from work.tables(run, Medium.PAGE if run.bound in ("host", "launch") else if_alone)
+    yield from roofline.tables(run, Medium.PAGE if run.bound in ("host", "launch") else if_alone)
     yield _rows(run, "kernels", run.kernels, TOP_ALONE if is_alone else TOP_AMONG_OTHERS, Medium.SCREENS, is_alone)
     yield _rows(run, "operators", run.operators, TOP_ALONE, unless_shaped if run.on_gpu else Medium.PAGE)
     yield _rows(run, f"modules{slowed}", run.modules, TOP_ALONE, Medium.PAGE if by_layer else if_alone)

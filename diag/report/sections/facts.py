@@ -1,6 +1,6 @@
 """A run's details, as labels and values."""
 
-from diag.report.sections import work
+from diag.report.sections import roofline
 from diag.results import Run
 from diag.units import count, duration, plural, size
 
@@ -12,7 +12,7 @@ def facts(run: Run) -> list[tuple[str, str]]:
         found["first call"] = duration(run.timing.first_call_us) + cache
     if run.peak_memory_bytes:
         found["peak memory"] = size(run.peak_memory_bytes) + ("" if run.on_gpu else " (whole process)")
-    found |= work.facts(run)
+    found |= roofline.facts(run)
     if run.outputs and run.outputs.status != "baseline":
         found["outputs"] = f"{run.outputs.status}: {run.outputs.detail}"
     found["a step is"] = run.environment.get("step", "")

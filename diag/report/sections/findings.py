@@ -10,12 +10,12 @@ from diag.report.blocks import (
     Paragraph,
 )
 from diag.report.sections.details import BRIEF_RUNS, briefly_detailed
-from diag.report.wording import place
+from diag.report.wording import place, some_of
 from diag.results import Finding, Prediction, Results, Run
-from diag.rules.run_data import WHOLE_GRAPHS
 from diag.units import count, duration, plural
 
 MAX_IN_MARKDOWN = 8
+_MAX_CALLERS = 3
 _NEGLIGIBLE_US = 0.05
 
 
@@ -39,7 +39,8 @@ def _of_run(results: Results, run: Run) -> Iterator[Block]:
         yield Heading(_title(run), run.name)
     for position, finding in enumerate(run.findings):
         media = Medium.ALL if position < MAX_IN_MARKDOWN else Medium.SCREENS
-        yield FindingCard(finding, place(finding), _facts(finding, run), media=media)
+        callers = some_of([place(caller) for caller in finding.callers], _MAX_CALLERS)
+        yield FindingCard(finding, place(finding), _facts(finding, run), callers, media=media)
     if len(run.findings) > MAX_IN_MARKDOWN:
         yield Paragraph(f"And {len(run.findings) - MAX_IN_MARKDOWN} more, in report.html.", media=Medium.MARKDOWN)
     if run.accepted:
@@ -54,7 +55,7 @@ def _title(run: Run) -> str:
         return f"Findings for {run.name}"
     if run.bound == "unknown":
         return f"No findings for {run.name}, but the trace explains too little to call it clean"
-    if any(spot.reason == WHOLE_GRAPHS for spot in run.blind_spots):
+    if run.cuda_graphs and run.cuda_graphs.hides_kernels:
         return f"The trace does not show enough of {run.name} to judge its kernels"
     if run.timing and not run.step:
         return f"No findings for {run.name}, but no step was traced"
@@ -69,6 +70,8 @@ def _facts(finding: Finding, run: Run) -> str:
         facts.append("costs no time here")
     elif finding.cost_us is not None:
         facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} per step")
+    elif finding.amortized_us:
+        facts.append(f"adds {duration(finding.amortized_us)} to the mean step")
     if finding.per_step:
         facts.append("once per step" if finding.per_step == 1 else f"{count(finding.per_step)} times per step")
     return ", ".join(facts)
@@ -83,7 +86,7 @@ def _outlook(run: Run) -> Iterator[Block]:
     ):
         lines.append(f"No gain is expected from changes to: {', '.join(useless)}.")
     if run.predictions and run.floor_us:
-        lines.append(f"No host-side fix can go below {duration(run.floor_us)}, the time of the work itself.")
+        lines.append(f"The kernels themselves take {duration(run.floor_us)}, which no host-side fix removes.")
     if run.prediction_note:
         lines.append(run.prediction_note)
     yield from (Paragraph(line, "outlook") for line in lines)

@@ -1,4 +1,5 @@
 from diag.evidence import Probe, SignalKind
+from diag.rules import needs
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -7,6 +8,7 @@ RULE = Rule(
     meaning="The compiler failed on a function, the error was suppressed, and the function runs eagerly.",
     evidence="Dynamo's WON'T CONVERT warning.",
     fix="Set torch._dynamo.config.suppress_errors = False to see the error, and mend or exclude that code.",
+    needs_to_rule_out=(needs.probe(Probe.LIMIT_AND_FALLBACKS),),
 )
 
 
@@ -15,7 +17,6 @@ def find(data: RunData) -> Verdicts:
         # Dynamo logs a break that it cannot resume from in the same words.
         if not any(_is_about(signal.text, found.text) for found in data.signals(SignalKind.BREAK)):
             yield RULE.finding(f"Compiling {signal.subject}() failed, so it runs eagerly: {signal.text}", signal.at)
-    data.require_probes(Probe.LIMIT_AND_FALLBACKS)
 
 
 def _is_about(error: str, graph_break: str) -> bool:

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 
-from diag.analysis.causes import (
+from diag.analysis.breakdown.removable_work import (
     break_overhead,
     broken_regions,
     frame_of,
@@ -11,15 +11,22 @@ from diag.analysis.causes import (
     seams,
     user_syncs,
 )
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location, Probe, Signal, SignalKind
-from diag.rules.rule import Blind, Rule, Verdicts
-from diag.rules.run_data import ONLY_A_TRACE, RunData
+from diag.rules import needs
+from diag.rules.rule import Effect, Rule, Trial, Verdicts
+from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.names import Role
 from diag.trace.timeline import Ints
+
+
+def _dynamos_log_or_regions(data: RunData) -> None:
+    if data.evidence.is_live or not len(data.steps.view.events(Role.REGION)):  # a break in a loop leaves no region
+        needs.probe(Probe.GRAPH_BREAKS)(data)
+
 
 RULE = Rule(
     code="graph-break",
@@ -29,6 +36,9 @@ RULE = Rule(
     "outside its graph, with the lookups that follow. Lost fusion cannot be seen, so the true cost may be "
     "higher.",
     fix="Rewrite the line with tensor operations, or move it out of the compiled code.",
+    needs_to_rule_out=(_dynamos_log_or_regions,),
+    explains=Effect.HOST_TIME,
+    trials=(Trial("capture-scalars", "graph-break", lambda run, finding: finding.cause == "scalar-read"),),
 )
 _BREAK_REMOVED = "The break's host work and syncs go, and the generated kernels on its two sides fuse."
 _REMOVE_REQUEST = "Remove the request if it is no longer needed."
@@ -86,10 +96,6 @@ def find(data: RunData) -> Verdicts:
         yield from _reported_by_dynamo(data, group)
     if not groups and data.traced:
         yield from _seen_in_trace(data)
-    if data.evidence.is_live:
-        data.require_probes(Probe.GRAPH_BREAKS)
-    elif not len(data.steps.view.events(Role.REGION)):  # a break in a loop leaves no region at all
-        raise Blind(ONLY_A_TRACE)
 
 
 def spans(steps: Steps) -> Intervals:

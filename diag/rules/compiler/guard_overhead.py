@@ -1,13 +1,20 @@
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Probe
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules import needs
+from diag.rules.rule import Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import duration
+
+
+def _thunders_prologue(data: RunData) -> None:
+    if data.evidence.is_live:
+        needs.probe(Probe.THUNDER_PROLOGUE)(data)
+
 
 RULE = Rule(
     code="guard-overhead",
@@ -15,31 +22,31 @@ RULE = Rule(
     "Thunder's prologue. On a short step this is a large share.",
     evidence="Time in those checks that delays the step, where it is over 5% of it.",
     fix="Compile fewer, larger regions, or use a larger batch, so that each round of checks serves more work.",
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.operators, _thunders_prologue),
+    explains=Effect.HOST_TIME,
 )
 GUARD_SHARE = 0.05
 _THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weights as plain inputs."
 
 
 def find(data: RunData) -> Verdicts:
-    steps, step, evidence = data.timed_work, data.step, data.evidence
+    steps, step, evidence = data.steps, data.step, data.evidence
     guards = steps.attribution.host_thread["guards"]
-    cost_us = min(data.exposed_us(guards) * _usual_share(steps), step.wall_us)
+    cost_us = data.exposed_us(guards) * _usual_share(steps)
     yield Magnitude(steps.host_us(guards))
     if steps.host_us(guards) > 0.01 * steps.wall_us:
         yield Remedy("guards", "Fewer compiled calls", "At best, all of the checks go.", guards)
     if cost_us > GUARD_SHARE * step.wall_us:
-        what = evidence.guards or "Guards and prologues run before each compiled call"
+        what = evidence.compiler.guards or "Guards and prologues run before each compiled call"
         yield RULE.finding(
             f"{what}: {duration(cost_us)}, {cost_us / step.wall_us:.0%} of the step.",
-            evidence.compiled_at or evidence.model_at,
+            evidence.compiler.compiled_at or evidence.workload.model_at,
             cost_us=cost_us,
             per_step=steps.per_step(len(steps.during(steps.view.events(Role.GUARD)))),
-            fix=_THUNDER_FIX if evidence.thunder_prologue else None,
-            cause="thunder-prologue" if evidence.thunder_prologue else "dynamo-guards",
+            fix=_THUNDER_FIX if evidence.compiler.thunder_prologue else None,
+            cause="thunder-prologue" if evidence.compiler.thunder_prologue else "dynamo-guards",
         )
-    data.require_operators()
-    if evidence.is_live:
-        data.require_probes(Probe.THUNDER_PROLOGUE)
 
 
 def spans(steps: Steps) -> Intervals:

@@ -1,5 +1,6 @@
 from diag.evidence import Probe, SignalKind
-from diag.rules.rule import Rule, Verdicts
+from diag.rules import needs
+from diag.rules.rule import Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -8,6 +9,8 @@ RULE = Rule(
     "generate belongs to the original model and calls its original forward.",
     evidence="The compiled wrapper was never entered, or it was and Dynamo traced nothing.",
     fix="Compile what is really called: model.forward = torch.compile(model.forward).",
+    needs_to_rule_out=(needs.probe(Probe.UNUSED_WRAPPERS),),
+    trials=(Trial("compile-forward"),),
 )
 
 
@@ -18,4 +21,3 @@ def find(data: RunData) -> Verdicts:
         message = f"The compiled {signal.subject} was called, but Dynamo compiled nothing."
         fix = "Compile model.forward, not a bare container with .compile(), and check that Dynamo is not disabled."
         yield RULE.finding(message, signal.at, fix=fix)
-    data.require_probes(Probe.UNUSED_WRAPPERS)

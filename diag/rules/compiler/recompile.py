@@ -1,9 +1,11 @@
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Probe, SignalKind
+from diag.rules import needs
 from diag.rules.compiler.repeats import repeated_compiles
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.models import generates_with_transformers
+from diag.rules.rule import Effect, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -12,14 +14,19 @@ RULE = Rule(
     evidence="Dynamo's log, with the guard that failed. It has a cost only when it happens inside the timed steps. "
     "One that happens once, before them, is only a note.",
     fix="Keep what the guard checks the same from call to call. The finding's own fix depends on the guard.",
+    needs_to_rule_out=(needs.probe(Probe.RECOMPILES),),
+    explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
+    trials=(
+        Trial("dynamic-shapes", "recompile", lambda run, finding: bool(finding.per_step)),
+        Trial("static-cache", suits=generates_with_transformers),
+    ),
 )
 
 
 def find(data: RunData) -> Verdicts:
     yield from repeated_compiles(RULE, data, SignalKind.RECOMPILE, "was recompiled")
-    if data.signals(SignalKind.RECOMPILE) and data.typical and data.typical.host.compile_us:
+    if data.signals(SignalKind.RECOMPILE) and data.run.step and data.run.step.host.compile_us:
         yield Remedy("recompile", "Stop the recompiles", host_work=data.steps.attribution.host_thread["compile"])
-    data.require_probes(Probe.RECOMPILES)
 
 
 def spans(steps: Steps) -> Intervals:

@@ -1,6 +1,8 @@
 from diag.evidence import Probe, SignalKind
+from diag.rules import needs
 from diag.rules.compiler.guard_fixes import cause_and_fix
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.models import generates_with_transformers
+from diag.rules.rule import Effect, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -10,6 +12,13 @@ RULE = Rule(
     evidence="Dynamo's own test of the limit, with the last guard that failed.",
     fix="Remove the cause of the recompiles. If the variants are few and wanted, raise "
     "torch._dynamo.config.recompile_limit.",
+    needs_to_rule_out=(needs.probe(Probe.LIMIT_AND_FALLBACKS),),
+    explains=Effect.HOST_TIME,
+    trials=(
+        Trial("dynamic-shapes", "recompile"),
+        Trial("recompile-limit"),
+        Trial("static-cache", suits=generates_with_transformers),
+    ),
 )
 _RAISE_IT = "If the variants are few and wanted, raise torch._dynamo.config.recompile_limit."
 
@@ -21,4 +30,3 @@ def find(data: RunData) -> Verdicts:
         yield RULE.finding(
             f"{message} Last cause: {signal.text}.", signal.at, fix=fix and f"{fix} {_RAISE_IT}", cause=cause
         )
-    data.require_probes(Probe.LIMIT_AND_FALLBACKS)

@@ -10,7 +10,7 @@ from diag.units import plural
 def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) -> Verdicts:
     for group in data.grouped(kind):
         timed = [signal for signal in group if signal.phase == Phase.TIMED]
-        steps, times = data.evidence.timed_steps, sum(signal.count for signal in timed)
+        steps, times = data.evidence.timing.timed_steps, sum(signal.count for signal in timed)
         total = sum(signal.count for signal in group)
         took = [signal.took_us for signal in timed if signal.took_us]
         message = f"{group[0].subject}() {verb} {plural(total, 'time')}{_when(data, group, times)}: {reasons(group)}."
@@ -24,7 +24,7 @@ def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) ->
             at,
             fix=fix,
             cause=cause,
-            cost_us=sum(took) / steps if took and steps else None,
+            amortized_us=sum(took) / steps if took and steps else None,
             per_step=times / steps if times and steps else None,
         )
 
@@ -32,7 +32,7 @@ def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) ->
 def _when(data: RunData, group: list[Signal], timed: int) -> str:
     if timed:
         return f", {timed} of them inside the timed steps"
-    if not data.evidence.timed_steps:
+    if not data.evidence.timing.timed_steps:
         return ""
     early = all(signal.phase in (Phase.SETUP, Phase.WARM_UP) for signal in group)
     return ", all before the timed steps" if early else ", none inside the timed steps"

@@ -1,5 +1,5 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.cuda_graphs.misses import graphs_really_run, observed_or_predicted
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -9,10 +9,10 @@ RULE = Rule(
     evidence="torch's skip or partition on a GPU, real or simulated. Predicted only where the line names the CPU "
     "outright, or makes a tensor with no device and then moves it.",
     fix="Keep the tensor on the GPU, or move that work out of the compiled code.",
+    needs_to_rule_out=(graphs_really_run,),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "A CPU tensor is used, which splits or prevents a CUDA graph"
     yield from observed_or_predicted(RULE, data, SignalKind.CPU_TENSOR, message)
-    require_graph_evidence(data, predictable=False)  # on a CPU, every tensor is one

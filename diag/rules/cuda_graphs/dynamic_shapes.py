@@ -1,6 +1,7 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
+from diag.rules.models import generates_with_transformers
+from diag.rules.rule import Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -8,10 +9,11 @@ RULE = Rule(
     meaning="Each distinct input shape needs its own warm-up, recording and memory.",
     evidence="More than eight distinct shapes in one compiled region.",
     fix="Pad or bucket the inputs to a few sizes.",
+    needs_to_rule_out=(graph_evidence,),
+    trials=(Trial("static-cache", suits=generates_with_transformers),),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "Each distinct shape records a CUDA graph of its own"
     yield from observed_or_predicted(RULE, data, SignalKind.MANY_SHAPES, message)
-    require_graph_evidence(data)

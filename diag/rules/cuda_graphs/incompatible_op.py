@@ -1,5 +1,5 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -9,10 +9,10 @@ RULE = Rule(
     "data. The graph is split or skipped.",
     evidence="torch's skip or partition message on a GPU. Predicted with torch's own test on the traced graph.",
     fix="Use a fixed-size form, such as torch.where or masked_fill in place of boolean indexing.",
+    needs_to_rule_out=(graph_evidence,),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "An operator cannot be captured, which splits or prevents a CUDA graph"
     yield from observed_or_predicted(RULE, data, SignalKind.INCOMPATIBLE_OP, message)
-    require_graph_evidence(data)

@@ -2,10 +2,11 @@
 
 import re
 
-from diag.analysis.cuda_graphs import graph_recordings
+from diag.analysis.breakdown.cuda_graphs import graph_recordings
 from diag.evidence import Probe, Signal, SignalKind
-from diag.rules.rule import Blind, Rule, Verdicts
-from diag.rules.run_data import ON_A_CPU, RunData
+from diag.rules import needs
+from diag.rules.rule import Blind, Need, Rule, Verdicts
+from diag.rules.run_data import RunData
 
 _MISSES = (
     *(SignalKind.PENDING_BACKWARD, SignalKind.MUTATED_INPUT, SignalKind.CPU_TENSOR, SignalKind.INCOMPATIBLE_OP),
@@ -54,19 +55,32 @@ def _cost_us(data: RunData, kind: SignalKind) -> float | None:
     if kind == SignalKind.RERECORD:
         return data.exposed_us(view.covered(graph_recordings(data.steps))) or None
     is_only_cause = kind in _NO_REPLAY and len(miss_signals(data)) == 1
-    if is_only_cause and view.is_cuda and not view.ops.in_graph.any() and not data.simulated:
+    if is_only_cause and view.is_cuda and not view.ops.in_graph.any() and not data.run.simulated:
         return data.step.avoidable_idle_us()
     return None
 
 
-def require_graph_evidence(data: RunData, predictable: bool = True) -> None:
+def graph_evidence(data: RunData) -> None:
     """A live run that asks for no graph has no misses. One that does needs a GPU, or a prediction."""
-    evidence = data.evidence
-    data.require_probes()
-    if not (evidence.asked_for_graphs or evidence.predicts_graphs or evidence.graph_calls):
-        return
-    data.require_probes(Probe.GRAPH_HAZARDS if evidence.predicts_graphs else Probe.GRAPH_MISSES)
-    if evidence.predicts_graphs and not predictable and evidence.on_gpu:
-        raise Blind("they show only where graphs really run, as in `diag profile`")
-    if not (evidence.on_gpu or (evidence.predicts_graphs and predictable)):
-        raise Blind(ON_A_CPU)
+    graphs = data.evidence.graphs
+    needs.live_run(data)
+    if graphs.asked_for_graphs or graphs.predicts_graphs or graphs.graph_calls:
+        needs.probe(Probe.GRAPH_HAZARDS if graphs.predicts_graphs else Probe.GRAPH_MISSES)(data)
+        if not (data.evidence.on_gpu or graphs.predicts_graphs):
+            raise Blind(needs.ON_A_CPU)
+
+
+def graphs_really_run(data: RunData) -> None:
+    """For a miss that cannot be predicted."""
+    graph_evidence(data)
+    if data.evidence.graphs.predicts_graphs:
+        elsewhere = "they show only where graphs really run, as in `diag profile`"
+        raise Blind(elsewhere if data.evidence.on_gpu else needs.ON_A_CPU)
+
+
+def or_cuda_trace(of_live_run: Need) -> Need:
+    def need(data: RunData) -> None:
+        for each in (of_live_run,) if data.evidence.is_live else (needs.host_times, needs.cuda, needs.launch_calls):
+            each(data)
+
+    return need

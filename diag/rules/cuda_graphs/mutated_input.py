@@ -1,5 +1,5 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -10,10 +10,10 @@ RULE = Rule(
     evidence="torch's skip message on a GPU. Predicted from the traced graph's mutated inputs.",
     fix="Use the out-of-place form, or register the tensor as a buffer, or mark it with "
     "torch._dynamo.mark_static_address.",
+    needs_to_rule_out=(graph_evidence,),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "An input is changed in place, so the region gets no CUDA graph"
     yield from observed_or_predicted(RULE, data, SignalKind.MUTATED_INPUT, message)
-    require_graph_evidence(data)

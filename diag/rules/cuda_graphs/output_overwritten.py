@@ -1,6 +1,7 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
+from diag.rules.models import generates_with_transformers
+from diag.rules.rule import Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -9,10 +10,11 @@ RULE = Rule(
     "raises an error, or silently gives the newer values.",
     evidence="torch's error on a GPU. Predicted from outputs that are still referenced when the next call begins.",
     fix="Call .clone() on the output, outside the compiled code, before keeping it.",
+    needs_to_rule_out=(graph_evidence,),
+    trials=(Trial("static-cache", suits=generates_with_transformers),),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "An output is kept past the next call, which a CUDA graph overwrites"
     yield from observed_or_predicted(RULE, data, SignalKind.OUTPUT_OVERWRITTEN, message)
-    require_graph_evidence(data)

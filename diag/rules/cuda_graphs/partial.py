@@ -1,9 +1,14 @@
-from diag.analysis.cuda_graphs import graphed_share, has_whole_graphs, is_graphed, ungraphed_kernels
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.cuda_graphs import graphed_share, has_whole_graphs, is_graphed, ungraphed_kernels
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import SignalKind
 from diag.results import Finding
-from diag.rules.cuda_graphs.misses import miss_signals, observed_or_predicted, require_graph_evidence
+from diag.rules.cuda_graphs.misses import (
+    graphs_really_run,
+    miss_signals,
+    observed_or_predicted,
+    or_cuda_trace,
+)
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import count
@@ -14,6 +19,7 @@ RULE = Rule(
     evidence="Over 10% of kernels outside graphs, the copies of a graph's inputs aside, or a region that torch "
     "partitioned. The cost is the idle time before those kernels.",
     fix="Capture the rest of the step too, such as the loss and the optimizer.",
+    needs_to_rule_out=(or_cuda_trace(graphs_really_run),),
 )
 
 
@@ -26,10 +32,6 @@ def find(data: RunData) -> Verdicts:
     # A miss that torch reported is the cause of these kernels, and has its own finding, line and fix.
     if steps and graphed_share(steps) > 0 and not is_graphed(steps) and not miss_signals(data):
         yield _kernels_outside(data, steps)
-    if data.evidence.is_live:
-        require_graph_evidence(data, predictable=False)
-    elif not data.simulated:
-        data.require_launch_calls(data.cuda_work)
 
 
 def spans(steps: Steps) -> Intervals:
@@ -45,5 +47,5 @@ def _kernels_outside(data: RunData, steps: Steps) -> Finding:
     return RULE.finding(
         f"Only {graphed_share(steps):.0%} of {what} inside CUDA graphs; "
         f"{count(steps.per_step(outside.sum()))} kernels per step are launched one by one.",
-        cost_us=steps.device_us(idle - steps.warm_up) if data.traced and not data.simulated else None,
+        cost_us=steps.device_us(idle - steps.warm_up) if data.traced and not data.run.simulated else None,
     )

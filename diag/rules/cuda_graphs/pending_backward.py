@@ -1,6 +1,6 @@
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
+from diag.rules.rule import Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -9,10 +9,11 @@ RULE = Rule(
     "cannot reuse the graph's memory, so it never replays. eval() alone does not prevent this.",
     evidence="torch's graph manager on a GPU. Predicted from a step that leaves outputs waiting for a backward pass.",
     fix="Run inference under torch.no_grad(), or call torch.compiler.cudagraph_mark_step_begin() before each step.",
+    needs_to_rule_out=(graph_evidence,),
+    trials=(Trial("no-grad"), Trial("mark-step", suits=lambda run, finding: run.accelerator == "cuda")),
 )
 
 
 def find(data: RunData) -> Verdicts:
     message = "Gradients are on and no backward pass follows, so a CUDA graph never replays"
     yield from observed_or_predicted(RULE, data, SignalKind.PENDING_BACKWARD, message)
-    require_graph_evidence(data)

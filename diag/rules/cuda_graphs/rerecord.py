@@ -1,9 +1,9 @@
 import numpy as np
 
-from diag.analysis.cuda_graphs import graph_recordings
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.cuda_graphs import graph_recordings
+from diag.analysis.steps.typical import Steps
 from diag.evidence import SignalKind
-from diag.rules.cuda_graphs.misses import observed_or_predicted, require_graph_evidence
+from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted, or_cuda_trace
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -14,6 +14,7 @@ RULE = Rule(
     evidence="torch's graph manager on a GPU, or recordings in several steps of a trace. Predicted from parameter and "
     "buffer addresses that change between steps.",
     fix="Update parameters and buffers in place, with copy_(), and keep the order of calls the same.",
+    needs_to_rule_out=(or_cuda_trace(graph_evidence),),
 )
 
 
@@ -23,10 +24,6 @@ def find(data: RunData) -> Verdicts:
     explained = data.signals(SignalKind.RERECORD, SignalKind.PENDING_BACKWARD, SignalKind.MANY_SHAPES)
     if data.traced and not explained:
         yield from _seen_in_trace(data.steps)
-    if data.evidence.is_live:
-        require_graph_evidence(data)
-    elif not data.simulated:
-        data.require_launch_calls(data.cuda_work)
 
 
 def _seen_in_trace(steps: Steps) -> Verdicts:
@@ -38,6 +35,6 @@ def _seen_in_trace(steps: Steps) -> Verdicts:
         spent_ns = steps.view.covered(recordings[in_step >= 0]).total
         yield RULE.finding(
             f"CUDA graphs are recorded in {len(affected)} of {len(steps.windows)} steps. A trace does not say why.",
-            cost_us=spent_ns / 1e3 / len(steps.windows),
+            amortized_us=spent_ns / 1e3 / len(steps.windows),
             per_step=len(recordings) / len(steps.windows),
         )

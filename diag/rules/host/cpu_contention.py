@@ -1,5 +1,6 @@
+from diag.rules import needs
 from diag.rules.host.thread_oversubscription import is_oversubscribed
-from diag.rules.rule import Blind, Magnitude, Note, Rule, Verdicts
+from diag.rules.rule import Blind, Effect, Magnitude, Note, Rule, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -9,6 +10,8 @@ RULE = Rule(
     evidence="Linux's count of the main thread's time in the run queue, where it is over 20% of the timed steps. Or as "
     "much time asleep, while another thread runs the user's code for over 40% and the GIL is as often taken.",
     fix="Stop other work on the machine, or give this process cores of its own, and measure again.",
+    needs=(needs.host_log,),
+    explains=Effect.ALL_HOST_TIME | Effect.WRONG_TIMING,
 )
 WAITING_SHARE, BUSY_SHARE = 0.2, 0.4
 LEAST_US = 50_000  # any machine is busy for a moment
@@ -32,12 +35,12 @@ def find(data: RunData) -> Verdicts:
     if share > WAITING_SHARE and log.runnable_us > LEAST_US and (data.evidence.on_gpu or not is_oversubscribed(log)):
         workers = sum(loader.workers for loader in log.loaders)
         message = f"The process waited for a core for {share:.0%} of the timed steps, so host times here are too long."
-        if data.simulated:  # this machine only stands in for the one that matters
+        if data.run.simulated:  # this machine only stands in for the one that matters
             yield Note(message)
             return
         yield RULE.finding(
             message,
-            cost_us=share * data.typical.wall_us if data.typical and not data.evidence.on_gpu else None,
+            cost_us=share * data.run.step.wall_us if data.run.step and not data.evidence.on_gpu else None,
             fix=f"Its {workers} loader workers may be what takes the cores: try fewer. Otherwise stop other work on "
             "the machine."
             if workers >= max(log.cores, 1)

@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 
-from diag.analysis.steps import Steps
-from diag.analysis.work import backward_nodes
-from diag.rules.rule import Blind, Rule, Verdicts
-from diag.rules.run_data import NOTHING_TIMED, ONLY_A_TRACE, RunData
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import backward_nodes
+from diag.rules import needs
+from diag.rules.rule import Effect, Rule, Verdicts
+from diag.rules.run_data import RunData
 from diag.trace.names import OPERATOR_ROLES, OpKind, Role
 
 RULE = Rule(
@@ -12,6 +15,8 @@ RULE = Rule(
     evidence="The process's own state in a live run. In a trace: a check for NaN in most backward nodes, launches that "
     "return only when their kernels end, or a driver allocation for every few kernels.",
     fix="Turn it off, except while you look for a bug.",
+    needs_to_rule_out=(needs.host_log,),
+    explains=Effect.ALL_HOST_TIME,
 )
 _MODES = {
     "anomaly": ("Anomaly detection is on, so every operator saves its stack and every gradient is checked.", RULE.fix),
@@ -27,6 +32,7 @@ _MODES = {
     "tracer": ("A debugger, profiler or coverage tool traces every Python call.", "Run without it."),
     "tracemalloc": ("tracemalloc records every Python allocation.", "Run without it."),
 }
+_EMPTIES_CACHE = re.compile(r"cuda.memory\.py.*empty_cache$|_cuda_emptyCache")
 _ENOUGH = 20  # events, to go by their share
 
 
@@ -35,9 +41,7 @@ def find(data: RunData) -> Verdicts:
     modes = [*(log.debug_modes if log else ()), *(modes_in_trace(data.traced) if data.traced else ())]
     for mode in (mode for mode in _MODES if mode in modes):
         message, fix = _MODES[mode]
-        yield RULE.finding(message, data.evidence.set_at.get(mode), fix=fix, cause=mode)
-    if not log:
-        raise Blind(NOTHING_TIMED if data.evidence.is_live else ONLY_A_TRACE)
+        yield RULE.finding(message, data.evidence.code.set_at.get(mode), fix=fix, cause=mode)
 
 
 def modes_in_trace(steps: Steps) -> list[str]:
@@ -54,7 +58,7 @@ def modes_in_trace(steps: Steps) -> list[str]:
     if long.sum() >= _ENOUGH / 2 and (view.launch_end[long] >= view.ops.end[long]).mean() > 0.9:
         modes.append("launch-blocking")
     allocations, frees = (len(steps.during(view.events(role))) for role in (Role.ALLOCATE, Role.FREE))
-    empties = any("empty_cache" in name or "emptyCache" in name for name in view.timeline.names)
+    empties = view.timeline.names_where(_EMPTIES_CACHE).any()
     if min(allocations, frees) > ours.sum() / 3 and not empties:
         modes.append("no-caching")
     return modes

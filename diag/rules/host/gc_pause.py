@@ -1,5 +1,6 @@
 from diag.evidence import Phase
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules import needs
+from diag.rules.rule import Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration
 
@@ -9,20 +10,22 @@ RULE = Rule(
     evidence="The collector's own callbacks, where its runs take over 5% of the timed steps' time, and 5 ms in all.",
     fix="Call gc.freeze() once the model and the data are loaded, and raise gc.set_threshold(). "
     "Or call gc.disable(), and collect at a time of your choosing.",
+    needs=(needs.host_log,),
+    explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
 )
 GC_SHARE = 0.05
 LEAST_US = 5000
 
 
 def find(data: RunData) -> Verdicts:
-    log, steps = data.host_log, data.evidence.timed_steps
+    log, steps = data.host_log, data.evidence.timing.timed_steps
     spent_us = sum(collection.us for collection in log.collections)
     yield Magnitude(spent_us / max(steps, 1))
     # Compiling makes garbage of its own, and that goes with the recompiles.
-    compiles = any(signal.phase == Phase.TIMED and signal.took_us for signal in data.evidence.signals)
+    compiles = any(signal.phase == Phase.TIMED and signal.took_us for signal in data.evidence.compiler.signals)
     if steps and not compiles and spent_us > max(GC_SHARE * log.wall_us, LEAST_US):
         longest = f", up to {duration(max(c.us for c in log.collections))} in one step" if log.steps_us else ""
         yield RULE.finding(
             f"Automatic garbage collection takes {spent_us / log.wall_us:.0%} of the timed steps' time{longest}.",
-            cost_us=spent_us / steps,
+            amortized_us=spent_us / steps,
         )

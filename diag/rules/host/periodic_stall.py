@@ -2,11 +2,12 @@ import re
 import statistics
 from collections import Counter, defaultdict
 
-from diag.evidence import HostLog, Location, Stall
+from diag.evidence import HostLog, Loader, Location, Stall
+from diag.rules import needs
 from diag.rules.host.activities import Activity
-from diag.rules.host.samples import commonest_chore, known_activity, mostly
+from diag.rules.host.samples import THE_STEP_ITSELF, commonest_line, known_activity, mostly
 from diag.rules.host.slow_steps import excess_by_step
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules.rule import Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration, plural
 
@@ -17,16 +18,22 @@ RULE = Rule(
     "they ran. Or evaluation passes that recur, and take over a third of the time. Work that comes less often than "
     "--timed steps can be missed.",
     fix="Do that work less often, or in the background.",
+    needs=(needs.each_steps_time,),
+    explains=Effect.UNEVEN_STEPS,
 )
 STALL_SHARE, EVALUATION_SHARE = 0.1, 1 / 3
 SLOWER_THAN_TRACED = 2
 _LOADER = re.compile(r"data/dataloader\.py:")
 _RESTART = re.compile(r"dataloader\.py:(__init__|_shutdown_workers|_get_iterator|__del__)")
-_THE_STEP_ITSELF = re.compile(r":(_call_impl|backward|step|zero_grad|_compile|__next__)$|^(instruments|script)/")
+_RUNS_LONG = Activity("other", "runs long", RULE.fix)
+_WORKERS_RESTART = Activity(
+    "workers-restart", "the DataLoader's workers start again", "Pass persistent_workers=True to the DataLoader."
+)
+_SURE_STALL_US = 50_000  # one shorter pause may be the machine's doing
 
 
 def find(data: RunData) -> Verdicts:
-    log = data.loop_log
+    log = data.host_log
     yield from _evaluation(log)
     yield from _over_before_tracing(data, log)
     collecting = {collection.step: collection.us for collection in log.collections}
@@ -40,14 +47,13 @@ def find(data: RunData) -> Verdicts:
     for at, of_step in by_line.items():
         stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
         activity, where = _activity(log, stalls)
-        # One long step in ordinary code may be the machine's doing.
-        is_known = activity.cause != "other" or (len(of_step) > 1 and not mostly(stalls, _THE_STEP_ITSELF))
-        if is_known and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
+        is_sure = (len(of_step) > 1 or lost_us > _SURE_STALL_US) and not mostly(stalls, THE_STEP_ITSELF)
+        if (is_sure or _restarting(log, stalls)) and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
             yield RULE.finding(
                 f"In {len(of_step)} of {plural(len(log.steps_us), 'timed step')}, "
                 f"{activity.doing}, for about {duration(lost_us / len(of_step))} each time.",
                 where or at,
-                cost_us=lost_us / len(log.steps_us),
+                amortized_us=lost_us / len(log.steps_us),
                 per_step=len(of_step) / len(log.steps_us),
                 fix=activity.fix,
                 cause=activity.cause,
@@ -67,7 +73,7 @@ def _evaluation(log: HostLog) -> Verdicts:
             f"An evaluation pass follows every {plural(round(training / passes), 'training step')}, "
             f"and takes {share:.0%} of the time.",
             log.evaluates_at,
-            cost_us=spent_us / training,
+            amortized_us=spent_us / training,
             per_step=passes / training,
             fix="Evaluate less often, or on fewer batches.",
             cause="evaluation",
@@ -77,24 +83,26 @@ def _evaluation(log: HostLog) -> Verdicts:
 def _over_before_tracing(data: RunData, log: HostLog) -> Verdicts:
     """Work that slowed most of the timed steps, as in some epochs only, and none of the traced ones."""
     usual_us = statistics.median(log.steps_us)
-    if data.typical and usual_us >= SLOWER_THAN_TRACED * data.typical.wall_us and (chore := commonest_chore(log)):
+    traced_us = data.run.step.wall_us if data.run.step else usual_us
+    if usual_us >= SLOWER_THAN_TRACED * traced_us and (line := commonest_line(log)):
+        activity = line.activity or _RUNS_LONG
         yield RULE.finding(
-            f"For about {chore.share:.0%} of the timed steps' time this line {chore.activity.doing}. "
+            f"For about {line.share:.0%} of the timed steps' time this line {activity.doing}. "
             "The traced steps were far shorter.",
-            chore.at,
-            cost_us=min(chore.share * usual_us, usual_us - data.typical.wall_us),
-            fix=chore.activity.fix,
-            cause=chore.activity.cause,
+            line.at,
+            amortized_us=min(line.share * usual_us, usual_us - traced_us),
+            fix=activity.fix,
+            cause=activity.cause,
         )
 
 
+def _restarting(log: HostLog, stalls: list[Stall]) -> Loader | None:
+    starts = mostly(stalls, _LOADER) and any(_RESTART.search(name) for stall in stalls for name in stall.functions)
+    return next((each for each in reversed(log.loaders) if starts and each.workers and not each.is_persistent), None)
+
+
 def _activity(log: HostLog, stalls: list[Stall]) -> tuple[Activity, Location | None]:
-    if mostly(stalls, _LOADER):
-        restarting = [loader for loader in log.loaders if loader.workers and not loader.is_persistent]
-        if restarting and any(_RESTART.search(function) for stall in stalls for function in stall.functions):
-            fix = "Pass persistent_workers=True to the DataLoader."
-            at = restarting[-1].at
-            return Activity("workers-restart", "", "the DataLoader's workers start again", fix), at if at.file else None
-    if known := known_activity(stalls):
-        return Activity(known.cause, "", f"this line {known.doing}", known.fix), None
-    return Activity("other", "", "this line runs long", RULE.fix), None
+    if loader := _restarting(log, stalls):
+        return _WORKERS_RESTART, loader.at if loader.at.file else None
+    known = known_activity(stalls) or _RUNS_LONG
+    return Activity(known.cause, f"this line {known.doing}", known.fix), None

@@ -7,46 +7,39 @@ from dataclasses import dataclass
 from diag.evidence import HostLog, Location, Stall
 from diag.rules.host.activities import ACTIVITIES, Activity
 
-CHORE_SHARE = 0.25
+_LINE_SHARE = 0.25  # of the samples, and of the steps that they fall in
 _ENOUGH_SAMPLES = 10
-_BUILT_IN_CALLS = {
-    "garbage-collection": r"\bgc\.collect\(",
-    "sleep": r"\bsleep\(",
-    "logging": r"\bprint\(",
-    "io": r"(?<!\.)\bopen\(|\.(dump|write\w*|flush|fsync)\(",
-}
+# torch's own entry points for a model, its training and its data, and diag's.
+THE_STEP_ITSELF = re.compile(
+    r"^modules/module\.py:_call_impl|^autograd/\S+:backward|^(optim|_dynamo|instruments|script)/\w+\.py:(?!__init__)"
+    r"|^data/dataloader\.py:__next__"
+)
 
 
 @dataclass(frozen=True)
-class Chore:
+class SampledLine:
     at: Location
-    activity: Activity
+    activity: Activity | None
     share: float  # of the sampled time
 
 
-def commonest_chore(log: HostLog) -> Chore | None:
-    """A line that is no part of a model's work, and was sampled often and in many steps."""
+def commonest_line(log: HostLog) -> SampledLine | None:
+    """One that is no part of the model's work, and was sampled often and in many steps."""
     if len(log.samples) < _ENOUGH_SAMPLES:
         return None
     total_us, n_steps = sum(sample.us for sample in log.samples), len({sample.step for sample in log.samples})
     for at, _ in Counter(sample.at for sample in log.samples).most_common():
         samples = [sample for sample in log.samples if sample.at == at]
         share = sum(sample.us for sample in samples) / total_us
-        recurs = len({sample.step for sample in samples}) > CHORE_SHARE * n_steps
-        if share > CHORE_SHARE and recurs and (activity := known_activity(samples)):
-            return Chore(at, activity, share)
+        recurs = len({sample.step for sample in samples}) > _LINE_SHARE * n_steps
+        if share > _LINE_SHARE and recurs and not mostly(samples, THE_STEP_ITSELF):
+            return SampledLine(at, known_activity(samples), share)
     return None
 
 
 def known_activity(samples: list[Stall]) -> Activity | None:
-    source = samples[0].at.source or ""
-    return next((a for a in ACTIVITIES if mostly(samples, re.compile(a.pattern)) or _names_it(a, source)), None)
+    return next((activity for activity in ACTIVITIES if mostly(samples, re.compile(activity.pattern))), None)
 
 
 def mostly(samples: list[Stall], pattern: re.Pattern[str]) -> bool:
     return 2 * sum(any(map(pattern.search, sample.functions)) for sample in samples) >= len(samples)
-
-
-def _names_it(activity: Activity, source: str) -> bool:
-    """A built-in function has no frame to be found in."""
-    return activity.cause in _BUILT_IN_CALLS and bool(re.search(_BUILT_IN_CALLS[activity.cause], source))

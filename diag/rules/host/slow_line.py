@@ -1,33 +1,20 @@
-import re
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import numpy as np
 
-from diag.analysis.costly_lines import LONG_GAP_NS, CostlyLine, costly_lines, recurring_gaps
-from diag.analysis.intervals import Intervals
-from diag.analysis.other_pass import carried_over
-from diag.analysis.predict import Remedy
-from diag.analysis.stacks import lines_of, source_line
-from diag.analysis.steps import Steps, host_limits
-from diag.evidence import HostLog, Location
-from diag.rules.host.activities import (
-    ACTIVITIES,
-    LOADING,
-    NEW_OBJECT,
-    OPERATOR_LOOP,
-    PARAMETER_LOOP,
-    PLAIN_PYTHON,
-    PYTHON_LOOP,
-    SELF_APPEND,
-    Activity,
-)
-from diag.rules.host.samples import commonest_chore
-from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.analysis.breakdown.call_tree import Node
+from diag.analysis.breakdown.gaps import LONG_GAP_NS, recurring_gaps
+from diag.analysis.breakdown.heavy_calls import HeavyCall
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.evidence import HostLog
+from diag.rules import needs
+from diag.rules.host import activities
+from diag.rules.host.activities import Activity, activity_in
+from diag.rules.host.python_time import TIGHT_LOOP_RUNS, is_one_line, least_us, operator_loops, python_calls
+from diag.rules.host.samples import commonest_line
+from diag.rules.rule import Blind, Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
-from diag.trace.timeline import Ints
 from diag.units import count, duration, kernel_label
 
 RULE = Rule(
@@ -37,63 +24,31 @@ RULE = Rule(
     "delays the step by over 15% and 0.3 ms, or half that for a loop of small operators, which counts with its "
     "backward pass. Without stacks, long gaps before the same kernel.",
     fix="Record with stacks, or run the script under `diag run`, to see the line.",
+    needs=(needs.host_times,),
+    explains=Effect.HOST_TIME,
 )
-LINE_SHARE = 0.15
-LEAST_US = 300
-_ACTIVITY_SHARE = 0.4  # of the line's time
-_CHORE = re.compile("|".join(activity.pattern for activity in ACTIVITIES))
-_WHEN_MENDED = "All of that line's host time goes."
-
-
-@dataclass(frozen=True)
-class SlowLine:
-    line: CostlyLine
-    at: Location
-    activity: Activity
-    cost_us: float
-    instants: Intervals | None  # in the traced steps
+_WHEN_FIXED = "All of that line's host time goes. On a CPU the rest may speed up too, by an amount that is unknown."
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.steps if data.simulated else data.timed_work
     yield Magnitude(data.step.host.python_us)
-    for slow in slow_lines(data):
-        if slow.instants:
-            file, line = slow.at.file, slow.at.line
-            yield Remedy(
-                "slow-line", "Mend the line", _WHEN_MENDED, slow.instants, may_warm_up=True, file=file, line=line
-            )
-        yield RULE.finding(
-            f"This line {slow.activity.doing}, for {slow.cost_us / data.step.wall_us:.0%} of the step.",
-            slow.at,
-            cost_us=slow.cost_us,
-            per_step=slow.line.runs,
-            fix=slow.activity.fix,
-            cause=slow.activity.cause,
-        )
-    if data.stacks or len(steps.view.events(Role.FRAME)):
+    loops = operator_loops(data)
+    lines = [
+        (loop, activities.PARAMETER_LOOP if _has_parameters(data, loop) else activities.OPERATOR_LOOP) for loop in loops
+    ]
+    lines += [(call, _plain_activity(data, call)) for call in python_calls(data, loops) if is_one_line(call)]
+    for call, otherwise in lines:
+        at, activity = data.location_of(call.node), activity_in(data.tree, call.nodes) or otherwise
+        work = data.tree.instants(call.nodes)
+        yield Remedy("slow-line", "Fix the line", _WHEN_FIXED, work, may_warm_up=True, file=at.file, line=at.line)
+        message = f"This line {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."
+        yield RULE.finding(message, at, cost_us=call.us, per_step=call.runs, fix=activity.fix, cause=activity.cause)
+    if data.stacks or len(data.steps.view.events(Role.FRAME)):
         return
-    if steps.view.is_asynchronous:
-        yield from _gaps(steps, _least_us(data))
+    if data.steps.view.is_asynchronous:
+        yield from _gaps(data.steps, least_us(data))
     if data.evidence.host_log and data.evidence.is_script:  # it has no steps with stacks
         yield from _sampled(data, data.evidence.host_log)
-
-
-def slow_lines(data: RunData) -> Iterator[SlowLine]:
-    steps, least_us = data.stacks or data.steps, _least_us(data)
-    view = steps.view
-    is_all_exposed = not view.is_asynchronous or data.simulated or host_limits(data.step)
-    chores = view.covered(view.named(view.events(Role.FRAME), view.timeline.names_where(_CHORE)))
-    for line in costly_lines(steps, least_us, is_all_exposed, chores):
-        at = data.location(line.place)
-        activity = _activity(steps, line, at.source or "")
-        if activity is NEW_OBJECT:
-            at = data.location(next(filter(None, lines_of(view, _constructors(steps, line))), line.place))
-        instants = carried_over(line.instants, steps, data.steps) if data.stacks else line.instants
-        timed_us = data.step.wall_us + min(data.step.residual_us, 0)
-        cost_us = min(data.exposed_us(instants) if instants else line.us, timed_us)
-        if cost_us >= line.least_us(least_us) and (activity in ACTIVITIES or not line.holds_the_loop):
-            yield SlowLine(line, at, activity, cost_us, instants)
 
 
 def spans(steps: Steps) -> Intervals:
@@ -102,19 +57,37 @@ def spans(steps: Steps) -> Intervals:
     return Intervals(idle.starts[is_long], idle.ends[is_long])
 
 
-def _least_us(data: RunData) -> float:
-    return max(LINE_SHARE * data.step.wall_us, LEAST_US)
+def _plain_activity(data: RunData, call: HeavyCall) -> Activity:
+    if data.tree.within(data.tree.role == Role.DATALOADER)[call.node]:
+        return activities.LOADING
+    return activities.PYTHON_LOOP if call.is_loop and call.runs >= TIGHT_LOOP_RUNS else activities.PLAIN_PYTHON
+
+
+def _has_parameters(data: RunData, loop: HeavyCall) -> bool:
+    """Whether most of the loop's operators take a tensor of a shape that the optimizer updates."""
+    tree, calls = data.tree, data.calls
+    updating = tree.within(tree.named("Optimizer.") & (tree.kind == Node.RANGE))
+
+    def shapes_in(nodes: np.ndarray) -> list[tuple[int, ...]]:
+        inputs = map(tree.steps.view.timeline.inputs, calls.event[nodes[calls.node]])
+        return [shape for each in inputs for shape in each.listed or each.shapes[:1] if shape]
+
+    parameters, taken = set(shapes_in(updating)), shapes_in(loop.nodes)
+    return len(parameters.intersection(taken)) > 1 and 2 * sum(shape in parameters for shape in taken) > len(taken)
 
 
 def _sampled(data: RunData, log: HostLog) -> Verdicts:
-    if not (chore := commonest_chore(log)):
+    """Samples cannot tell an operator from Python, so the traced steps must have about as much Python."""
+    line = commonest_line(log)
+    if not line or 2 * data.step.host_thread.python_us < line.share * data.step.wall_us:
         raise Blind("the loop ended before diag could follow its lines")
+    activity = line.activity or activities.PLAIN_PYTHON
     yield RULE.finding(
-        f"This line {chore.activity.doing}, for about {chore.share:.0%} of the timed steps' time.",
-        chore.at,
-        cost_us=chore.share * data.step.wall_us,
-        fix=chore.activity.fix,
-        cause=chore.activity.cause,
+        f"This line {activity.doing}, for about {line.share:.0%} of the timed steps' time.",
+        line.at,
+        cost_us=line.share * data.step.wall_us,
+        fix=activity.fix,
+        cause=activity.cause,
     )
 
 
@@ -129,37 +102,3 @@ def _gaps(steps: Steps, least_us: float) -> Verdicts:
             per_step=gaps.per_step,
             cause="recurring-gap",
         )
-
-
-def _activity(steps: Steps, line: CostlyLine, source: str) -> Activity:
-    if not line.is_operator_loop and SELF_APPEND.matches(source):
-        return SELF_APPEND
-    view = steps.view
-    frames = view.events(Role.FRAME)
-    frames = frames[line.instants.within(view.host.start[frames], view.host.end[frames]) > 0]
-    seen = Counter(view.host.name[frames].tolist())
-    for activity in ACTIVITIES:
-        matching = [name for name in seen if activity.matches(view.timeline.names[name])]
-        if _fills(steps, line, frames[np.isin(view.host.name[frames], matching)]):
-            return activity
-    if not line.is_operator_loop and _fills(steps, line, _constructors(steps, line)):
-        return NEW_OBJECT
-    if line.is_python_loop:
-        return PYTHON_LOOP
-    if line.is_in_loader:
-        return LOADING
-    if not line.is_operator_loop:
-        return PLAIN_PYTHON
-    return PARAMETER_LOOP if PARAMETER_LOOP.matches(source) else OPERATOR_LOOP
-
-
-def _fills(steps: Steps, line: CostlyLine, frames: Ints) -> bool:
-    return (steps.view.covered(frames) & line.instants).total > _ACTIVITY_SHARE * line.instants.total
-
-
-def _constructors(steps: Steps, line: CostlyLine) -> Ints:
-    """The outermost calls of the user's own __init__ methods in which the line spends time."""
-    view = steps.view
-    is_own = view.timeline.names_where(lambda name: name.endswith(": __init__") and source_line(name))
-    frames = view.outermost(view.named(view.events(Role.FRAME), is_own))
-    return frames[line.instants.within(view.host.start[frames], view.host.end[frames]) > 0]

@@ -3,12 +3,15 @@ from collections import Counter
 
 import numpy as np
 
-from diag.analysis.memory import kept_across_steps
-from diag.analysis.stacks import forward_origins, lines_of
-from diag.analysis.steps import Steps
-from diag.analysis.work import backward_nodes, count_starting
+from diag.analysis.breakdown.memory import kept_across_steps
+from diag.analysis.breakdown.source_lines import lines_of
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import backward_nodes, called_operators, forward_origins, optimizer_steps
+from diag.analysis.timeline.launch_order import count_starting
 from diag.evidence import HostLog, Location
-from diag.rules.rule import Rule, Verdicts
+from diag.results import Finding
+from diag.rules import needs
+from diag.rules.rule import Effect, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import count, duration, size
 
@@ -19,10 +22,15 @@ RULE = Rule(
     "that outlive the next step, while the process's memory rises to match. Or times that rise in each quarter of the "
     "timed steps, by half in all, and stay up in the traced ones.",
     fix="Detach what is carried from one step to the next, as in state = state.detach().",
+    needs=(needs.steps,),
+    needs_to_rule_out=(needs.host_log,),
+    explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
 )
 MIN_STEPS = 4
 MOST_STEPS = 0.8
 LEAST_LEAK_BYTES = 250_000
+_KEEP_NUMBERS = "Keep numbers rather than tensors, as with .item()"
+_CLONE = ". A slice keeps the whole tensor behind it, even once detached, so .clone() it."
 QUARTER_RISE, WHOLE_RISE = 1.1, 1.5
 
 
@@ -39,8 +47,40 @@ def find(data: RunData) -> Verdicts:
             cost_us=backward_us * (1 - np.diff(nodes).mean() / nodes.mean()),
             cause="autograd-graph",
         )
+    if data.evidence.host_log is None:
+        shapes = _first_operands(data)
+        yield from [_growing_input(shapes, None)] if _grows_by_a_fixed_amount(shapes) else []
+        return
     causes = list(_seen_while_timing(data, data.host_log, graph_grows))
     yield from causes if causes or graph_grows else _slowing(data, data.host_log)
+
+
+def _first_operands(data: RunData) -> list[list[int]]:
+    """In each step, the shape that its first product takes. A decoder with a cache takes the same in all."""
+    calls, view = data.calls, data.steps.view
+    products = calls.event[calls.model_flops > 0]
+    first = np.unique(data.steps.typical.marker_of(view.host.start[products]), return_index=True)[1]
+    operands = (view.timeline.inputs(each).shapes for each in products[first])
+    return [next((list(shape) for shape in shapes if len(shape) > 1), []) for shapes in operands]
+
+
+def _growing_input(shapes: list[list[int]], at: Location | None) -> Finding:
+    return RULE.finding(
+        f"The model's input grows in each step, from {shapes[0]} to {shapes[-1]} here, "
+        "and all of it is computed again.",
+        at,
+        fix="Pass only what is new, and keep the model's state or a cache. Or limit the input to a recent window.",
+        cause="input",
+        grows=True,
+    )
+
+
+def _holds_a_graph(stacks: Steps) -> bool:
+    """Whether what is kept can have an autograd graph: there is one, and the user's lines detach nothing."""
+    view = stacks.view
+    detaching = view.named(called_operators(view), view.timeline.names_where("aten::detach".__eq__))
+    is_torchs = view.covered(backward_nodes(view)) | view.covered(optimizer_steps(view))
+    return bool(is_torchs.holds(view.host.start[detaching]).all())
 
 
 def _carried_over(data: RunData, stacks: Steps) -> Location:
@@ -55,13 +95,14 @@ def _carried_over(data: RunData, stacks: Steps) -> Location:
 
 
 def _seen_while_timing(data: RunData, log: HostLog, graph_grows: bool) -> Verdicts:
-    steps, widths = data.evidence.timed_steps, np.array(log.token_widths)
+    steps, widths = data.evidence.timing.timed_steps, np.array(log.token_widths)
     if steps >= MIN_STEPS and log.added_hooks >= MOST_STEPS * steps:
         yield RULE.finding(
             f"Each step adds hooks that stay: {log.added_hooks:,} in {steps:,} steps. Each runs in every later step.",
-            data.evidence.set_at.get("hook"),
+            data.evidence.code.set_at.get("hook"),
             fix="Register the hook once, before the loop, or call remove() on its handle.",
             cause="hooks",
+            grows=True,
         )
     if len(widths) >= MIN_STEPS and (np.diff(widths) == 1).mean() >= MOST_STEPS:
         yield RULE.finding(
@@ -69,21 +110,17 @@ def _seen_while_timing(data: RunData, log: HostLog, graph_grows: bool) -> Verdic
             log.called_at,
             fix="Use a KV cache, and pass only the new token. In transformers, that is use_cache=True.",
             cause="sequence",
+            grows=True,
         )
     elif _grows_by_a_fixed_amount(log.input_shapes):
-        yield RULE.finding(
-            f"The model's input grows in each call, from {log.input_shapes[0]} to {log.input_shapes[-1]} here.",
-            log.called_at,
-            fix="Pass only what is new, and keep the model's state or a cache. Or limit the input to a recent window.",
-            cause="input",
-        )
+        yield _growing_input(log.input_shapes, log.called_at)
     if data.stacks and steps >= MIN_STEPS and not graph_grows:
         kept_bytes, line = kept_across_steps(data.stacks)
         if kept_bytes >= LEAST_LEAK_BYTES and log.added_bytes > kept_bytes * steps / 2:
             yield RULE.finding(
                 f"Memory grows by {size(kept_bytes)} in each step. This line makes most of what is kept.",
                 data.location(line),
-                fix="Keep numbers rather than tensors, as with .item(), or .detach() what you must keep.",
+                fix=_KEEP_NUMBERS + (", or .detach() what you must keep." if _holds_a_graph(data.stacks) else _CLONE),
                 cause="memory",
             )
 

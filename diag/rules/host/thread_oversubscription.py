@@ -1,7 +1,8 @@
 import math
 
 from diag.evidence import HostLog
-from diag.rules.rule import Rule, Verdicts
+from diag.rules import needs
+from diag.rules.rule import Effect, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import plural
 
@@ -11,6 +12,8 @@ RULE = Rule(
     evidence="On a CPU, torch's thread count against the cores that affinity, the container's quota and the other "
     "ranks on the machine leave.",
     fix="Set OMP_NUM_THREADS, or call torch.set_num_threads(), with the number of cores.",
+    needs=(needs.host_log,),
+    explains=Effect.ALL_HOST_TIME,
 )
 
 
@@ -24,6 +27,6 @@ def find(data: RunData) -> Verdicts:
         cores = max(int(log.cores), 1)
         yield RULE.finding(
             f"torch runs {log.threads} threads, and this process may use {plural(log.cores, 'core')}.",
-            data.evidence.set_at.get("threads"),
+            data.evidence.code.set_at.get("threads"),
             fix=f"Call torch.set_num_threads({cores}), or set OMP_NUM_THREADS={cores}.",
         )

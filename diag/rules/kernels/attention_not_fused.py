@@ -2,13 +2,15 @@ import re
 
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.models import is_transformers
+from diag.rules.rule import Magnitude, Note, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.names import OpKind, Role
-from diag.trace.timeline import Ints
+from diag.trace.timeline import Ints, Mask
 from diag.units import duration
 
 RULE = Rule(
@@ -16,13 +18,20 @@ RULE = Rule(
     meaning="Attention runs as a matrix product, a softmax and another product, and stores the whole score matrix.",
     evidence="That sequence, taking over 5% of the step. The cost is the time between the two products.",
     fix='Use torch.nn.functional.scaled_dot_product_attention, or attn_implementation="sdpa" in transformers.',
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.kernel_names,),
+    trials=(Trial("sdpa", suits=lambda run, finding: is_transformers(run) and not finding.cause),),
 )
 ATTENTION_SHARE = 0.05
+_FALLBACK_FIX = (
+    "scaled_dot_product_attention is in use, and fell back to its math backend. To see why, call it under "
+    "torch.nn.attention.sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])."
+)
 _ATTENTION_REACH = 12  # scaling, masking, casts and dropout come between the products and the softmax
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.timed_work
+    steps = data.steps
     view, host, ops = steps.view, steps.view.host, steps.view.ops
     if view.timeline.has_operators:
         before, middles, after = _attention_operators(steps)
@@ -37,19 +46,31 @@ def find(data: RunData) -> Verdicts:
         kernels = ops.take((steps.op_step >= 0) & (ops.kind == OpKind.KERNEL))
         before, middles, after = _sandwiches(steps, kernels.name, names.MATMUL_KERNEL, names.SOFTMAX_KERNEL)
         if steps.per_step(len(middles)) < 2:  # by kernel names alone, a single one could be a classifier's
-            return data.require_kernel_names()
+            return
         whole = Intervals.of(kernels.start[before], kernels.end[after])
         between = Intervals.of(kernels.end[before], kernels.start[after])
     yield Magnitude(steps.per_step(len(middles)))
     running = steps.attribution.parts["kernel"]
     total_us = steps.device_us(whole & running)
     if total_us > ATTENTION_SHARE * steps.wall_us:
+        is_fallback = view.timeline.has_operators and 2 * _in_sdpa(steps, middles).sum() > len(middles)
+        if is_fallback and not view.is_asynchronous:
+            yield Note("scaled_dot_product_attention runs unfused here, as it does on a CPU whenever dropout is on.")
+            return
         yield RULE.finding(
             f"Attention runs as separate products and a softmax, which take {duration(total_us)} per step.",
-            data.main_line(lambda of: _attention_operators(of)[1]),
+            data.commonest_line(middles) if view.timeline.has_operators else None,
             cost_us=steps.device_us(between & running),
             per_step=steps.per_step(len(middles)),
+            fix=_FALLBACK_FIX if is_fallback else None,
+            cause="math-backend" if is_fallback else None,
         )
+
+
+def _in_sdpa(steps: Steps, events: Ints) -> Mask:
+    view = steps.view
+    is_sdpa = view.timeline.names_where(lambda name: "scaled_dot_product_attention" in name and "aten::" in name)
+    return view.enclosing(events, view.named(view.events(Role.COMPUTE), is_sdpa)) >= 0
 
 
 def spans(steps: Steps) -> Intervals:

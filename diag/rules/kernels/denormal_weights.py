@@ -1,6 +1,7 @@
 import numpy as np
 
-from diag.analysis.operators.calls import Alike
+from diag.analysis.breakdown.operators.calls import Alike
+from diag.rules import needs
 from diag.rules.rule import Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration
@@ -12,16 +13,17 @@ RULE = Rule(
     "zeroed, and the products that take a tensor of that shape fill over 15% of the step. "
     "Activations are not looked at.",
     fix="Call torch.set_flush_denormal(True) before any other torch code, or zero the values under 1e-30 once.",
+    needs=(needs.kernel_times,),
 )
 SLOWER_BY, PRODUCT_SHARE = 1.5, 0.15
 
 
 def find(data: RunData) -> Verdicts:
-    if data.timed_work.view.is_asynchronous:
+    if data.steps.view.is_asynchronous:
         return
-    data.require_probes()
-    slow = [weight for weight in data.evidence.denormal_weights if weight.slowdown > SLOWER_BY]
-    products = [group for group in (data.shaped_calls if slow else []) if any(_takes(group, w.shape) for w in slow)]
+    needs.live_run(data)
+    slow = [weight for weight in data.evidence.hardware.denormal_weights if weight.slowdown > SLOWER_BY]
+    products = [group for group in data.calls.groups if any(_takes(group, w.shape) for w in slow)]
     if (spent_us := sum(group.kernel_us for group in products)) > PRODUCT_SHARE * data.step.wall_us:
         worst = max(slow, key=lambda weight: weight.slowdown)
         yield RULE.finding(

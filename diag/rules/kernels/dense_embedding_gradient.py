@@ -2,9 +2,11 @@ import math
 import re
 from contextlib import suppress
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.stacks import forward_origins, lines_of
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.source_lines import lines_of
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import forward_origins
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.inputs import Inputs
@@ -19,15 +21,17 @@ RULE = Rule(
     "on it comes on top.",
     fix="Make the embedding with sparse=True. That needs SGD, Adagrad or SparseAdam for it, and weights that no other "
     "layer shares.",
+    needs=(needs.kernel_times, needs.operators),
 )
 ROWS_SHARE, GRADIENT_SHARE = 0.05, 0.1
 _GRADIENT = re.compile(r"^aten::embedding_dense_backward$")
 
 
 def find(data: RunData) -> Verdicts:
-    if not data.timed_work.view.timeline.names_where(_GRADIENT).any() or not data.shaped_calls:
-        return data.require_operators()
-    steps, view = data.calls.steps, data.calls.steps.view
+    if not data.steps.view.timeline.names_where(_GRADIENT).any():
+        return
+    needs.shapes(data)
+    steps, view = data.steps, data.steps.view
     gradients = steps.during(view.named(view.events(Role.COMPUTE), view.timeline.names_where(_GRADIENT)))
     for own in grouped(view.host.inputs[gradients]).values():
         events, (looked_up, rows) = gradients[own], _rows(view.timeline.inputs(gradients[own[0]]))

@@ -1,5 +1,6 @@
 import numpy as np
 
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration
@@ -10,18 +11,20 @@ RULE = Rule(
     evidence="Such products take over 20% of the step, and this CPU's measured peak for them is under half of "
     "float32's.",
     fix="On this CPU, keep the model in float32.",
+    needs=(needs.kernel_times,),
 )
 PRODUCT_SHARE, SLOWER_BY = 0.2, 2
 
 
 def find(data: RunData) -> Verdicts:
-    if data.timed_work.view.is_asynchronous:
+    if data.steps.view.is_asynchronous:
         return
-    data.require_probes()
-    peaks = data.evidence.measured_peaks
+    needs.live_run(data)
+    needs.shapes(data)
+    peaks = data.evidence.hardware.measured_peaks
     for dtype in (dtype for dtype in ("float16", "bfloat16") if dtype in peaks):
         products = [
-            group for group in data.shaped_calls if group.dtype == dtype and group.cost and group.cost.is_product
+            group for group in data.calls.groups if group.dtype == dtype and group.cost and group.cost.is_product
         ]
         spent_us, ratio = sum(group.kernel_us for group in products), peaks["float32"] / peaks[dtype]
         if products:

@@ -1,6 +1,7 @@
 import re
 import statistics
 
+from diag.rules import needs
 from diag.rules.rule import Blind, Rule, Verdicts
 from diag.rules.run_data import RunData
 
@@ -12,6 +13,8 @@ RULE = Rule(
     fix="Pad each batch to its longest sequence, as with padding='longest'. Under a compiler or CUDA graphs, round "
     "that "
     "up to one of a few widths.",
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.operators,),
 )
 PADDING_SHARE = 0.4
 COST_SHARE = 0.15  # of the step
@@ -20,10 +23,11 @@ _LOOKUP = re.compile(r"embedding")
 
 
 def find(data: RunData) -> Verdicts:
-    batches = data.evidence.padded_batches
-    if not data.timed_work.view.timeline.names_where(_LOOKUP).any():
-        return data.require_operators()
-    if len(batches) < MIN_BATCHES and data.loop_log:  # outside a script, the log gives its own reason
+    batches = data.evidence.workload.padded_batches
+    if not data.steps.view.timeline.names_where(_LOOKUP).any():
+        return
+    if len(batches) < MIN_BATCHES:
+        needs.each_steps_time(data)
         raise Blind("too few batches of tokens were among the model's arguments during warm-up")
     share = statistics.fmean(1 - batch.longest / batch.width for batch in batches)
     # Made-up inputs, and columns that are always empty, give every row one length.

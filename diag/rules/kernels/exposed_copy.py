@@ -1,7 +1,8 @@
 import re
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -13,6 +14,7 @@ RULE = Rule(
     evidence="Copies of one direction, other than pageable ones, that run alone for over 10% of the step.",
     fix="Copy the next batch on a second stream, with non_blocking=True, while this one computes. "
     "Or send less, such as uint8 images that the GPU converts.",
+    needs=(needs.kernel_times, needs.gpu),
 )
 COPY_SHARE = 0.1
 _DIRECTIONS = (
@@ -28,7 +30,7 @@ _DIRECTIONS = (
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.gpu_work
+    steps = data.steps
     timeline, ops = steps.view.timeline, steps.view.ops
     yield Magnitude(data.step.memory_us)
     for direction, pattern, fix in _DIRECTIONS:

@@ -1,11 +1,13 @@
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location
 from diag.gpus import published_peaks
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.rules import needs
+from diag.rules.models import is_module
+from diag.rules.rule import Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.units import duration
@@ -17,6 +19,9 @@ RULE = Rule(
     evidence="Such operators, by their inputs' dtype or their kernels' names, that take over 20% of the step.",
     fix='Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), and check the outputs. '
     "`--backends eager,autocast` does both.",
+    needs=(needs.kernel_times, needs.cuda),
+    needs_to_rule_out=(needs.kernel_names,),
+    trials=(Trial("autocast", "autocast", lambda run, finding: is_module(run) and finding.cause == "bfloat16"),),
 )
 FLOAT32_SHARE = 0.2
 LEAST_SPEEDUP, USUAL_PEAK_RATIO = 1.3, 8.0
@@ -28,14 +33,14 @@ _FLOAT16_FIX = (
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.cuda_work
+    steps = data.steps
     device = steps.view.device
     if (device.compute_major or _FIRST_TENSOR_CORES) < _FIRST_TENSOR_CORES:
         return
     spent_us, at = max(data.kernels_named(names.FLOAT32_PRODUCT), _by_dtype(data), key=lambda pair: pair[0])
     yield Magnitude(spent_us)
     if spent_us <= FLOAT32_SHARE * steps.wall_us:
-        return data.require_kernel_names()
+        return
     peaks, is_tf32 = published_peaks(device.name), data.kernels_named(names.TF32_KERNEL)[0] > spent_us / 2
     now = peaks.get("tf32" if is_tf32 else "float32")
     most = peaks["float16"] / now if now else USUAL_PEAK_RATIO
@@ -60,7 +65,7 @@ def spans(steps: Steps) -> Intervals:
 
 
 def _by_dtype(data: RunData) -> tuple[float, Location]:
-    groups = data.operator_calls.groups if data.operator_calls else []
+    groups = data.calls.groups
     found = [group for group in groups if group.cost and group.cost.is_product and group.dtype == "float32"]
     if not found:
         return 0.0, Location()

@@ -3,10 +3,11 @@ import re
 
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.operators.calls import Alike, Calls
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.operators.calls import Alike, OperatorCalls
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration
@@ -16,16 +17,17 @@ RULE = Rule(
     meaning="torch.cat adds a little to a large tensor again and again, and copies all of it each time.",
     evidence="Concatenations whose result is the large input of a later one, where they take over 5% of the step.",
     fix="Allocate the tensor once at its full size, and write into a slice. In transformers, use a static cache.",
+    needs=(needs.kernel_times, needs.shapes),
 )
 COPY_SHARE = 0.05
 ADDED_SHARE = 0.2  # of the result, at most
 
 
 def find(data: RunData) -> Verdicts:
-    appends = [(group, sizes) for group in data.shaped_calls if (sizes := _before_and_after(group))]
+    appends = [(group, sizes) for group in data.calls.groups if (sizes := _before_and_after(group))]
     before, after = ({sizes[side] for _, sizes in appends} for side in (0, 1))
     chained = [group for group, (old, new) in appends if old in after or new in before]
-    is_the_models = _joins_layers(data.calls, chained) and not data.evidence.generates
+    is_the_models = _joins_layers(data.calls, chained) and not data.evidence.workload.generates
     spent_us = 0 if is_the_models else sum(group.kernel_us for group in chained)
     yield Magnitude(spent_us)
     if spent_us > COPY_SHARE * data.step.wall_us:
@@ -43,7 +45,7 @@ def spans(steps: Steps) -> Intervals:
     return steps.view.time_named(re.compile("^aten::cat$|CatArray"))
 
 
-def _joins_layers(calls: Calls, appends: list[Alike]) -> bool:
+def _joins_layers(calls: OperatorCalls, appends: list[Alike]) -> bool:
     """As in a DenseNet: the sizes repeat in every step, and a layer runs between one append and the next."""
     if not appends or len(calls.steps.typical) < 2 or any(group.count < 1 for group in appends):
         return False

@@ -1,7 +1,9 @@
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.models import is_module
+from diag.rules.rule import Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES
@@ -14,13 +16,18 @@ RULE = Rule(
     "inside contiguous() and reshape() that take over 15% of the step.",
     fix="Convert the model and its inputs with .to(memory_format=torch.channels_last). "
     "`--backends eager,channels-last` tries it.",
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.kernel_names,),
+    trials=(
+        Trial("channels-last", "channels-last", lambda run, found: is_module(run) and found.cause == "convolution"),
+    ),
 )
 TRANSPOSE_SHARE, TRANSPOSE_STEP_SHARE, COPY_SHARE = 0.08, 0.02, 0.15
 _COPY_FIX = "Keep the tensor in one layout: drop the permute or transpose before the copy, or make the copy once."
 
 
 def find(data: RunData) -> Verdicts:
-    steps, step = data.timed_work, data.step
+    steps, step = data.steps, data.step
     spent_us, at = data.kernels_named(names.LAYOUT_KERNEL)
     if spent_us > max(TRANSPOSE_SHARE * step.kernel_us, TRANSPOSE_STEP_SHARE * step.wall_us):
         yield Magnitude(spent_us)
@@ -29,8 +36,8 @@ def find(data: RunData) -> Verdicts:
         yield RULE.finding(message, at, cost_us=spent_us, cause="convolution")
         return
     if not steps.view.timeline.has_operators:
-        return data.require_kernel_names()
-    calls, view = data.calls, data.calls.steps.view
+        return
+    calls, view = data.calls, data.steps.view
     reorders = view.timeline.names_where(lambda name: name in ("aten::contiguous", "aten::reshape", "aten::flatten"))
     copies = calls.event[view.enclosing(calls.event, view.named(view.events(*OPERATOR_ROLES), reorders)) >= 0]
     copied_us = calls.time_us(copies)

@@ -1,10 +1,11 @@
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.operators.calls import Alike
-from diag.analysis.operators.formulas import PRODUCT, product_sizes
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.operators.calls import Alike
+from diag.analysis.breakdown.operators.formulas import PRODUCT, product_sizes
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -16,6 +17,8 @@ RULE = Rule(
     evidence="Such products, or kernels that are named for that alignment, where they take over 5% of the step.",
     fix="Pad the odd dimension, such as a vocabulary or a sequence, to a multiple of 64. "
     "With record_shapes=True diag names it.",
+    needs=(needs.kernel_times, needs.cuda),
+    needs_to_rule_out=(needs.kernel_names,),
 )
 MISALIGNED_SHARE = 0.05
 ALIGNMENT, BEST_ALIGNMENT = 8, 64
@@ -23,10 +26,10 @@ LEAST_GAIN, MOST_GAIN = 0.2, 0.8
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.cuda_work
+    steps = data.steps
     spent_us, at = data.kernels_named(names.MISALIGNED_KERNEL)
     message, fix = "Matrix products run kernels for misaligned data", None
-    groups = [group for group in (data.operator_calls.groups if data.operator_calls else []) if _odd_size(group)]
+    groups = [group for group in data.calls.groups if _odd_size(group)]
     if groups:
         size = _odd_size(max(groups, key=lambda group: group.kernel_us))
         groups = [group for group in groups if _odd_size(group) == size]
@@ -39,7 +42,6 @@ def find(data: RunData) -> Verdicts:
         yield Remedy("padding", "Pad the dimension", saves_us=(LEAST_GAIN * spent_us, MOST_GAIN * spent_us))
         cost_us = spent_us * (LEAST_GAIN + MOST_GAIN) / 2
         yield RULE.finding(f"{message} for {duration(spent_us)} per step.", at, cost_us=cost_us, fix=fix)
-    data.require_kernel_names()
 
 
 def spans(steps: Steps) -> Intervals:

@@ -2,12 +2,13 @@ import re
 
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.memory import allocations_of
-from diag.analysis.predict import Remedy
-from diag.analysis.stacks import forward_origins, lines_of
-from diag.analysis.steps import Steps
-from diag.analysis.work import backward_nodes
+from diag.analysis.breakdown.memory import allocations_of
+from diag.analysis.breakdown.source_lines import lines_of
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import backward_nodes, forward_origins
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import OPERATOR_ROLES
@@ -18,6 +19,7 @@ RULE = Rule(
     meaning="Activation checkpointing runs parts of the forward pass again during backward, to save memory.",
     evidence="Forward operators of two or more kinds inside backward, with over 5% of the kernels' time.",
     fix="If the memory is not needed, checkpoint fewer layers or none.",
+    needs=(needs.kernel_times, needs.operators),
 )
 RECOMPUTED_SHARE = 0.05
 # No gradient formula of torch's calls these.

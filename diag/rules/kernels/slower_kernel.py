@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from diag.results import Comparison, Finding
+from diag.rules import needs
 from diag.rules.rule import Rule
 from diag.units import duration, kernel_label
 
@@ -9,6 +10,7 @@ RULE = Rule(
     meaning="The same kernel, or the kernels together, take longer than in the baseline.",
     evidence="A kernel that takes over 25% longer a call and adds over 5% to a slower step; or else their total.",
     fix="Compare shapes, dtypes and memory layout on both sides. For generated kernels, try max-autotune.",
+    needs=(needs.other_runs,),
 )
 SLOWER_BY = 1.25
 SLOWER_SHARE = 0.05

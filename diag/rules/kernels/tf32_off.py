@@ -1,6 +1,7 @@
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
-from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.rule import Blind, Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
 from diag.units import duration
@@ -10,13 +11,16 @@ RULE = Rule(
     meaning="float32 matrix products run without tensor cores on a GPU that has TF32.",
     evidence="Plain float32 GEMM kernels that take over 10% of the step, on NVIDIA compute capability 8 or later.",
     fix='Call torch.set_float32_matmul_precision("high"), which costs some precision, or use bfloat16.',
+    needs=(needs.kernel_times, needs.cuda),
+    needs_to_rule_out=(needs.kernel_names,),
+    trials=(Trial("tf32"),),
 )
 TF32_SHARE = 0.10
 _FIRST_TF32_MAJOR = 8
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.cuda_work
+    steps = data.steps
     if steps.view.device.compute_major is None:
         raise Blind("the trace does not say which GPU it ran on")
     if steps.view.device.compute_major < _FIRST_TF32_MAJOR:
@@ -33,7 +37,6 @@ def find(data: RunData) -> Verdicts:
             per_step=steps.per_step((plain & (steps.op_step >= 0)).sum()),
             fix="Unset NVIDIA_TF32_OVERRIDE, which turns TF32 off whatever torch asks for." if overridden else None,
         )
-    data.require_kernel_names()
 
 
 def spans(steps: Steps) -> Intervals:

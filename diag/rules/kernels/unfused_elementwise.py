@@ -1,10 +1,12 @@
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.operators.formulas import ELEMENTWISE
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
-from diag.analysis.work import Work, optimizer_steps
+from diag.analysis.breakdown.operators.formulas import ELEMENTWISE
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import optimizer_steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.analysis.timeline.launch_order import Work
+from diag.rules import needs
 from diag.rules.host.thread_oversubscription import is_oversubscribed
 from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -17,15 +19,18 @@ RULE = Rule(
     meaning="Elementwise kernels run one after another, and each reads and writes the whole tensor.",
     evidence="Runs of three or more such kernels, long enough to be limited by memory, that take over 25% of the step.",
     fix="Compile that code with torch.compile, which fuses each run into one kernel.",
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.kernel_names,),
 )
 CHAIN_SHARE = 0.25
 MIN_CHAIN = 3
 MIN_KERNEL_NS, MIN_CPU_KERNEL_NS = 8_000, 50_000  # shorter ones cost their launch, which host-bound covers
+_REST_FIX = "They run outside the compiled code. Compile this part of the step too."
 _OPTIMIZER_FIX = "Make the optimizer with fused=True."
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.timed_work
+    steps = data.steps
     view, work = steps.view, Work.of(steps.view)
     if not view.is_asynchronous and data.evidence.host_log and is_oversubscribed(data.evidence.host_log):
         raise Blind("with more threads than cores, a short operator's time is mostly waiting")
@@ -37,22 +42,17 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(spent_us)
     shortest_ns = MIN_KERNEL_NS if view.is_asynchronous else MIN_CPU_KERNEL_NS
     if spent_us <= CHAIN_SHARE * steps.wall_us or work.length[chained].mean() < shortest_ns:
-        return data.require_kernel_names()
+        return
     updating = view.covered(optimizer_steps(view)).holds(work.asked_at)
     in_optimizer = work.length[chained & updating].sum() > work.length[chained].sum() / 2
     cost_us = spent_us * (1 - n_chains / chained.sum())
     yield Remedy("fusion", "Fuse the elementwise kernels", saves_us=(cost_us / 3, spent_us))
-    at = data.location(None)
-    if view.timeline.has_operators:
-        calls = data.calls
-        at = data.costliest_line(
-            calls.steps.view.named(calls.event, calls.steps.view.timeline.names_where(ELEMENTWISE))
-        )
+    at = data.costliest_line(view.named(data.calls.event, view.timeline.names_where(ELEMENTWISE)))
     yield RULE.finding(
         f"{count(steps.per_step(chained.sum()))} elementwise kernels run in a row, for {duration(spent_us)} per step.",
         at,
         cost_us=cost_us,
-        fix=_OPTIMIZER_FIX if in_optimizer else None,
+        fix=_OPTIMIZER_FIX if in_optimizer else _REST_FIX if data.run.is_compiled else None,
         cause="optimizer" if in_optimizer else "model",
     )
 

@@ -1,13 +1,16 @@
 from itertools import groupby
 
 from diag.results import Finding, Run
-from diag.rules.rule import Blind, Rule
+from diag.rules import needs
+from diag.rules.rule import Blind, Role, Rule
 
 RULE = Rule(
     code="missing-ranks",
     meaning="Some ranks of the job have no trace here, and the rank that the others wait for may be one of them.",
     evidence="The world size that the traces record, beside the ranks that could be read.",
     fix="Add the other ranks' traces. If only some ranks profile, let them all.",
+    role=Role.REMARK,
+    needs=(needs.other_runs,),
 )
 
 

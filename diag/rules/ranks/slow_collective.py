@@ -1,7 +1,8 @@
-from diag.analysis.collectives import collective_calls
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.collectives import collective_calls
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.results import Run
+from diag.rules import needs
 from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -14,6 +15,7 @@ RULE = Rule(
     "alone for over 5% of the step. A rank that is late for every one looks the same.",
     fix="Run with NCCL_DEBUG=INFO and check the transport: sockets in place of InfiniBand, or peer-to-peer turned "
     "off. Compare with nccl-tests. Give diag every rank's trace to rule out a late one.",
+    needs=(needs.kernel_times,),
 )
 LARGE_BYTES = 4_000_000  # smaller ones are limited by latency
 SLOW_BYTES_PER_S = 8e9
@@ -21,9 +23,10 @@ EXPOSED_SHARE = 0.05
 
 
 def find(data: RunData) -> Verdicts:
-    if not data.collectives and data.timed_work:
+    if not data.run.collectives:
         return
-    steps = data.gpu_work
+    needs.gpu(data)
+    steps = data.steps
     calls = [call for call in collective_calls(steps) if call.bus_bytes and call.us]
     if not calls:
         raise Blind("the trace does not record the collectives' sizes")

@@ -1,19 +1,21 @@
 import math
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
-from diag.rules.host import slow_line
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
+from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
-from diag.trace.timeline import Ints
 
 RULE = Rule(
     code="dataloader-stall",
     meaning="The step waits for the DataLoader to produce a batch.",
     evidence="Idle time inside the DataLoader, where it is over 5% of the step.",
     fix="Raise num_workers, with persistent_workers=True, or prepare the data beforehand.",
+    needs=(needs.kernel_times,),
+    needs_to_rule_out=(needs.operators,),
 )
 LOADER_SHARE = 0.05
 MANY_ROWS = 200
@@ -24,18 +26,12 @@ _WHOLE_BATCH_FIX = (
 
 
 def find(data: RunData) -> Verdicts:
-    steps, step = data.timed_work, data.step
+    steps, step = data.steps, data.step
     yield Magnitude(step.host_thread.dataloader_us)
-    if not step.host.dataloader_us:
-        data.require_operators()  # the loader's ranges come with them
     if step.host.dataloader_us <= LOADER_SHARE * step.wall_us:
         return
-
-    def batches(of: Steps) -> Ints:
-        return of.during(of.view.events(Role.DATALOADER))
-
-    at = data.main_line(batches)
-    alone = any("SingleProcess" in steps.view.timeline.host_name(batch) for batch in batches(steps)[:1])
+    batches, tree = steps.during(steps.view.events(Role.DATALOADER)), data.tree
+    at, alone = data.commonest_line(batches), not tree.named(names.WORKER_LOADER).any()
     message = f"The step waits for its DataLoader for {step.host.dataloader_us / step.wall_us:.0%} of its time."
     loading_us = step.host_thread.dataloader_us
     rest_us = step.wall_us - step.host.dataloader_us
@@ -50,13 +46,19 @@ def find(data: RunData) -> Verdicts:
         line=at.line,
     )
     fix = _fix(data, alone) or RULE.fix
-    if sum(slow.cost_us for slow in slow_line.slow_lines(data) if slow.line.is_in_loader) > loading_us / 2:
-        fix = f"Most of that is code that slow-line names. If it must stay: {fix[0].lower()}{fix[1:]}"
+    in_loader = tree.host_us * tree.within(tree.role == Role.DATALOADER)
+    for call in data.user_code.heavy_calls(in_loader, in_loader.sum() / 2)[:1]:
+        line, share = data.location_of(call.node), call.us / in_loader.sum()
+        fix = f"Make that cheaper, or do it once beforehand. If it must stay: {fix[0].lower()}{fix[1:]}"
+        if alone:
+            message += f" {share:.0%} of that is {tree.label(call.node)}, line {line.line}."
+        else:
+            at, message = line, f"{message} Its workers spend {share:.0%} of their time on this line."
     yield RULE.finding(
         message + (" It has no workers." if alone else ""),
         at,
         cost_us=step.host.dataloader_us,
-        per_step=steps.per_step(len(batches(steps))),
+        per_step=steps.per_step(len(batches)),
         fix=fix,
     )
 
@@ -67,7 +69,7 @@ def spans(steps: Steps) -> Intervals:
 
 def _fix(data: RunData, has_no_workers: bool) -> str | None:
     log = data.evidence.host_log
-    if log and log.new_iterators > data.evidence.timed_steps / 2:
+    if log and log.new_iterators > data.evidence.timing.timed_steps / 2:
         return (
             "Each batch comes from a new iterator, which starts the epoch again. Call iter(loader) once, and keep it."
         )

@@ -1,8 +1,9 @@
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.rule import Magnitude, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
-from diag.rules.timeline.idle import HOST_CLASSES, host_fix, idle_us, is_mostly_idle
+from diag.rules.timeline.idle import GRAPH_TRIAL, HOST_CLASSES, host_fix, idle_us, is_mostly_idle
 from diag.units import duration
 
 RULE = Rule(
@@ -10,6 +11,9 @@ RULE = Rule(
     meaning="Most of the step goes to host code between kernels, so faster kernels would not shorten it.",
     evidence="Launch and host time that a faster host would remove exceed half the step, and host is the larger.",
     fix="Do less per step in Python: compile the model, use CUDA graphs on a GPU, or raise the batch size.",
+    role=Role.SYMPTOM,
+    needs=(needs.kernel_times, needs.launch_calls, needs.every_kernel),
+    trials=(GRAPH_TRIAL,),
 )
 
 

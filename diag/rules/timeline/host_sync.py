@@ -4,15 +4,16 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from diag.analysis.causes import distinct_waits, reading_work, sync_costs_ns, user_syncs
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.rollups import phase_times
-from diag.analysis.stacks import lines_of
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.phases import phase_times
+from diag.analysis.breakdown.removable_work import distinct_waits, reading_work, sync_costs_ns, user_syncs
+from diag.analysis.breakdown.source_lines import lines_of
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location
 from diag.results import Finding
-from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
+from diag.rules import needs
+from diag.rules.rule import Blind, Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import NOTHING_TIMED, RunData
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
@@ -23,6 +24,7 @@ RULE = Rule(
     evidence="The idle time that the wait causes, where it is over 2% of the step. Where kernels are not timed, as on "
     "a simulated GPU, every wait. Predicted from operators that would read a GPU value.",
     fix="Keep the value on the GPU, or read it less often, or after the step.",
+    explains=Effect.HOST_TIME,
 )
 SYNC_SHARE = 0.02
 _READ_GOES = "The wait goes, and so does the operator that fetches the value."
@@ -31,9 +33,9 @@ _COPY_FIX = "Make the tensor on the GPU once, or copy it from pinned memory with
 
 
 def find(data: RunData) -> Verdicts:
-    if data.simulated or (data.evidence.on_gpu and data.stacks and not data.traced):
+    if data.run.simulated or (data.evidence.on_gpu and data.stacks and not data.traced):
         yield from _counted(data)
-    elif data.evidence.predicts_graphs and data.stacks and not data.evidence.on_gpu:
+    elif data.evidence.graphs.predicts_graphs and data.stacks and not data.evidence.on_gpu:
         seen = list(_predicted(data, data.stacks))
         yield from seen
         lines = {(finding.file, finding.line) for finding in seen}
@@ -53,8 +55,9 @@ def spans(steps: Steps) -> Intervals:
 
 
 def _timed(data: RunData) -> Verdicts:
-    steps = data.gpu_work
-    data.require_launch_calls(steps)
+    steps = data.steps
+    for need in (needs.kernel_times, needs.gpu, needs.launch_calls):
+        need(data)
     if not len(syncs := user_syncs(steps)):
         return
     yield Magnitude(steps.per_step(len(syncs)))
@@ -64,7 +67,7 @@ def _timed(data: RunData) -> Verdicts:
         yield (Remedy("host-sync", "Remove the syncs", syncs=syncs))
         return
     operators = view.outermost(view.events(*OPERATOR_ROLES))
-    for at, group in data.by_line(user_syncs).items():
+    for at, group in data.by_line(syncs).items():
         cost_us = steps.per_step(costs[np.isin(syncs, group)].sum()) / 1e3
         if cost_us < SYNC_SHARE / 4 * wall_us:
             continue
@@ -89,12 +92,12 @@ def _counted(data: RunData) -> Verdicts:
     """Without kernel times a sync has no cost, so each is reported."""
     if not (data.stacks or data.traced):
         raise Blind(NOTHING_TIMED)
-    waits = [transfer for transfer in data.transfers if transfer.blocks]
+    waits = [transfer for transfer in data.run.transfers if transfer.blocks]
     for file, line in dict.fromkeys((transfer.file, transfer.line) for transfer in waits):
         here = [transfer for transfer in waits if (transfer.file, transfer.line) == (file, line)]
         operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))
         only_copies = all(transfer.kind == "to device" for transfer in here)
-        at = data.location((file, line)) if file and line else data.evidence.model_at
+        at = data.location((file, line)) if file and line else data.evidence.workload.model_at
         why = ", which copies to it from the host" if only_copies else ""
         yield RULE.finding(
             f"The host waits for the GPU in {operators}{why}. What that costs depends on the kernels' times.",
@@ -119,7 +122,7 @@ def _predicted(data: RunData, stacks: Steps, in_libraries_layers: bool = True) -
     if not in_libraries_layers:  # a library that knows the compiler skips such reads on purpose
         events = events[view.host.role[view.enclosing(events, view.events(Role.LINE, Role.LAYER))] == Role.LINE]
     for line, times in Counter(lines_of(view, events)).items():
-        at = data.location(line) if line else data.evidence.model_at
+        at = data.location(line) if line else data.evidence.workload.model_at
         where = "This line" if line else "Library code under this model"
         message = f"{where} reads a tensor's value. On a GPU the host waits, and no CUDA graph can hold the read."
         yield RULE.finding(message, at, per_step=stacks.per_step(times), predicted=True, fix=_fix_for(stacks, at))

@@ -1,8 +1,8 @@
 """What `host-bound` and `launch-bound` share: the idle time that the host causes, and what is left to try."""
 
-from diag.analysis.completeness import idle_in_syncs_us
-from diag.analysis.cuda_graphs import is_graphed
-from diag.rules.rule import Blind
+from diag.analysis.breakdown.cuda_graphs import is_graphed
+from diag.rules.host.python_time import MOST_GLUE_US
+from diag.rules.rule import Effect, Trial
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 
@@ -17,16 +17,14 @@ HOST_CLASSES = {
 
 _SMALL_MODEL = "That is usual for small operators. For more speed, raise the batch size or compile the model."
 _NOT_GLUE = "That is far more Python than calling these operators takes. Look at the longest gaps and their lines."
-_MOST_GLUE_US = 100  # around one operator
+_EXPLAINED_SHARE = 0.2  # of the idle time; with less, the usual advice gains more than fixing the causes
+GRAPH_TRIAL = Trial("cuda-graphs", "cuda-graphs", lambda run, _: run.accelerator == "cuda" and not run.cuda_graphs)
 TOO_LITTLE_WORK_US, TOO_FEW_KERNELS = 30, 3  # entering compiled code takes tens of microseconds
 
 
 def idle_us(data: RunData) -> tuple[float, float]:
     """Launch time and host time."""
-    steps, step = data.timed_work, data.step
-    data.require_launch_calls(steps)
-    if idle_in_syncs_us(steps):
-        raise Blind("the GPU shows no work while the host waits for it, so the trace may lack kernels")
+    steps, step = data.steps, data.step
     launch = steps.attribution.parts["launch"] - steps.attribution.queued
     launch_us = max(step.launch_us - step.queued_us - steps.device_us(launch & steps.warm_up), 0)
     return launch_us, sum(us for name, us in step.host.classes().items() if name in HOST_CLASSES)
@@ -37,6 +35,21 @@ def is_mostly_idle(data: RunData) -> bool:
 
 
 def host_fix(data: RunData) -> str | None:
+    """The advice gives way to findings that name a cause, and to the prediction for CUDA graphs."""
+    idle = sum(idle_us(data))
+    causes = [
+        (finding.grows, finding.impact_us() or idle * (Effect.ALL_HOST_TIME in rule.explains), finding.code)
+        for finding, rule in data.findings_so_far()
+        if rule.explains & (Effect.HOST_TIME | Effect.ALL_HOST_TIME)
+    ]
+    if sum(us for _, us, _ in causes) > _EXPLAINED_SHARE * idle:
+        return f"Fix {max(causes)[2]} first, the largest cause that diag can name."
+    if any(each.change == "cuda-graphs" and not each.is_worthwhile() for each in data.run.predictions):
+        return "CUDA graphs would gain nothing here. Shorten the host code in the longest gaps."
+    return _general_fix(data)
+
+
+def _general_fix(data: RunData) -> str | None:
     """Advice that leaves out what the run does already, or cannot do. None where the usual advice fits."""
     view = data.steps.view
     if is_graphed(data.steps):
@@ -52,4 +65,4 @@ def host_fix(data: RunData) -> str | None:
         return "The model is compiled. Compile more of the step as one region, or raise the batch size."
     if view.is_cuda:
         return None
-    return _SMALL_MODEL if data.step.host.python_us < _MOST_GLUE_US * max(data.step.kernels, 10) else _NOT_GLUE
+    return _SMALL_MODEL if data.step.host.python_us < MOST_GLUE_US * max(data.step.kernels, 10) else _NOT_GLUE

@@ -1,8 +1,9 @@
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
-from diag.rules.rule import Magnitude, Rule, Verdicts
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.rule import Magnitude, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
-from diag.rules.timeline.idle import host_fix, idle_us, is_mostly_idle
+from diag.rules.timeline.idle import GRAPH_TRIAL, host_fix, idle_us, is_mostly_idle
 from diag.units import count, duration
 
 RULE = Rule(
@@ -10,11 +11,13 @@ RULE = Rule(
     meaning="The kernels are so short that the GPU mostly waits for the next launch to arrive.",
     evidence="Launch and host time that a faster host would remove exceed half the step, and launch is the larger.",
     fix='Use CUDA graphs (torch.compile(mode="reduce-overhead")), fuse kernels, or raise the batch size.',
+    role=Role.SYMPTOM,
+    needs=(needs.kernel_times, needs.gpu, needs.launch_calls, needs.every_kernel),
+    trials=(GRAPH_TRIAL,),
 )
 
 
 def find(data: RunData) -> Verdicts:
-    data.require_launch_calls(data.gpu_work)
     step, (launch_us, host_us) = data.step, idle_us(data)
     yield Magnitude(launch_us + host_us)
     if is_mostly_idle(data) and launch_us >= host_us:

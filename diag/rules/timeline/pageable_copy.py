@@ -2,9 +2,10 @@ import re
 
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.predict import Remedy
-from diag.analysis.steps import Steps
+from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
 from diag.rules.rule import Blind, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -16,16 +17,17 @@ RULE = Rule(
     meaning="Data is copied between the GPU and ordinary host memory, which is slower than pinned and blocks the host.",
     evidence="Time in which only such copies run, where it is over 1% of the step.",
     fix="Use pin_memory=True in the DataLoader, or tensor.pin_memory(), and copy with non_blocking=True.",
+    needs=(needs.kernel_times, needs.cuda, needs.launch_calls),
 )
 COPY_SHARE = 0.01
 SMALL_COPY_BYTES = 64 * 1024  # pinning gains nothing below this
 PINNED_BYTES_PER_S = 11e9
+_PINNED_FIX = "The DataLoader pins its batches, so this tensor was made later, as by a cast. Copy first, then convert."
 _OUTWARD_FIX = "Copy into a buffer made once with torch.empty(..., pin_memory=True), or reduce on the GPU first."
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.cuda_work
-    data.require_launch_calls(steps)
+    steps = data.steps
     if not len(rows := _pageable(steps)):
         if len(_pageable(steps, names.COPY_OF_UNKNOWN_MEMORY)):
             raise Blind("ROCm does not record whether the host's memory is pinned")
@@ -38,7 +40,7 @@ def find(data: RunData) -> Verdicts:
         inward = steps.view.timeline.names_where(names.COPY_TO_DEVICE)[copies.name]
         is_inward = (copies.end - copies.start)[inward].sum() >= (copies.end - copies.start)[~inward].sum()
         message = f"{amount} per step is copied {'from' if is_inward else 'to'} pageable memory while no kernel runs."
-        at = data.main_line(lambda of: np.unique(of.view.ops.launch[_pageable(of)]))
+        at = data.heaviest_line(data.tree.op_node[rows], copies.end - copies.start)
         pinned_us = steps.per_step(copies.n_bytes.sum()) / PINNED_BYTES_PER_S * 1e6
         assumes = "A pinned copy reaches at least 11 GB/s, as over PCIe 3. At best it is hidden behind kernels."
         saves_us = (max(cost_us - pinned_us, 0), cost_us)
@@ -48,9 +50,13 @@ def find(data: RunData) -> Verdicts:
             at,
             cost_us=cost_us,
             per_step=steps.per_step(len(rows)),
-            fix=None if is_inward else _OUTWARD_FIX,
+            fix=_OUTWARD_FIX if not is_inward else _PINNED_FIX if _loader_pins(data) else None,
             cause="to-device" if is_inward else "to-host",
         )
+
+
+def _loader_pins(data: RunData) -> bool:
+    return bool(data.evidence.host_log and any(loader.is_pinned for loader in data.evidence.host_log.loaders))
 
 
 def spans(steps: Steps) -> Intervals:

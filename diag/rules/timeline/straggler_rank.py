@@ -3,12 +3,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diag.analysis.collectives import CollectiveCall, collective_calls
-from diag.analysis.intervals import Intervals
-from diag.analysis.steps import Steps
+from diag.analysis.breakdown.collectives import CollectiveCall, collective_calls
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
 from diag.results import Finding, Run
+from diag.rules import needs
+from diag.rules.needs import NO_KERNEL_TIMES
 from diag.rules.rule import Blind, Rule
-from diag.rules.run_data import NO_KERNEL_TIMES
 from diag.trace.names import OpKind, Role
 from diag.units import duration
 
@@ -18,6 +19,7 @@ RULE = Rule(
     evidence="A rank that spends the least time in collectives in most steps, by over 10% of the step. Clocks may "
     "differ.",
     fix="Even out that rank's work or data, and check its GPU and its host for other load.",
+    needs=(needs.other_runs,),
 )
 STRAGGLER_SHARE = 0.10
 MOST_STEPS = 0.7

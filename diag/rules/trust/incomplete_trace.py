@@ -1,5 +1,6 @@
-from diag.analysis.completeness import idle_in_syncs_us, lost_launches
-from diag.rules.rule import Rule, Verdicts
+from diag.analysis.steps.completeness import idle_in_syncs_us, lost_launches
+from diag.rules import needs
+from diag.rules.rule import Role, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration
 
@@ -11,6 +12,8 @@ RULE = Rule(
     "name it, or reads of a value wait for it.",
     fix="Record the device's activity too, and few enough steps for the profiler's buffer. Let it finish writing, "
     "and run only one profiler at a time.",
+    role=Role.REMARK,
+    needs=(needs.steps,),
 )
 _MPS_FIX = "torch.profiler cannot record Apple's GPUs. Use torch.mps.profiler, with Instruments."
 _DEVICE_WORDS = {"cuda": "the GPU", "mps": "an Apple GPU (MPS)", "xpu": "an Intel GPU (XPU)", "mtia": "an MTIA device"}

@@ -1,5 +1,6 @@
-from diag.rules.rule import Blind, Rule, Verdicts
-from diag.rules.run_data import NO_KERNEL_TIMES, RunData
+from diag.rules import needs
+from diag.rules.rule import Blind, Role, Rule, Verdicts
+from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="output-mismatch",
@@ -7,17 +8,16 @@ RULE = Rule(
     evidence="An untimed pass from the same weights, buffers and inputs.",
     fix="Do not rely on this backend's speed until the difference is understood. compile:eager and "
     "compile:aot_eager show which stage brings it in.",
+    role=Role.REMARK,
+    needs=(needs.real_device, needs.live_run),
 )
 
 
 def find(data: RunData) -> Verdicts:
-    outputs = data.evidence.outputs
-    if data.simulated:
-        raise Blind(NO_KERNEL_TIMES)
-    data.require_probes()
+    outputs = data.evidence.workload.outputs
     if outputs is None:
         raise Blind("only `diag profile` compares outputs")
     if outputs.status == "not comparable":
         raise Blind(outputs.detail)
     if outputs.status == "mismatch":
-        yield RULE.finding(f"Outputs differ from the baseline's: {outputs.detail}.", data.evidence.model_at)
+        yield RULE.finding(f"Outputs differ from the baseline's: {outputs.detail}.", data.evidence.workload.model_at)

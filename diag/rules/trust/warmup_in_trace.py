@@ -1,9 +1,10 @@
 import numpy as np
 
-from diag.analysis.intervals import Intervals
-from diag.analysis.start_up import start_up_time
-from diag.analysis.steps import Steps
-from diag.rules.rule import Rule, Verdicts
+from diag.analysis.steps.start_up import start_up_time
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.rules import needs
+from diag.rules.rule import Role, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration, plural
 
@@ -13,12 +14,14 @@ RULE = Rule(
     evidence="Over 5% of a step. Such steps are kept out of the typical step where others remain. "
     "A lone window that is over half start-up gets no other verdict.",
     fix="Run a few steps before recording, as with torch.profiler.schedule(warmup=...).",
+    role=Role.REMARK,
+    needs=(needs.steps,),
 )
 
 
 def find(data: RunData) -> Verdicts:
     steps = data.steps
-    if data.is_start_up:
+    if data.run.traced and data.run.traced.is_start_up:
         compiling_us = steps.device_us(steps.attribution.host_thread["compile"])
         of_it = f" {duration(compiling_us)} of it is marked as compilation or module loading." if compiling_us else ""
         share = steps.device_us(start_up_time(steps)) / steps.wall_us
@@ -35,7 +38,7 @@ def find(data: RunData) -> Verdicts:
     what = " and ".join(f"{duration(us)} of {name}" for name, us in spent.items() if us > 0.05 * sum(spent.values()))
     if steps.is_warm_up.all():
         message = f"The figures include {what}: no step is free of it."
-    elif data.evidence.trace:
+    elif data.evidence.tracing.trace:
         return  # in our own trace, dropping such per step is routine
     else:
         message = (

@@ -1,0 +1,1 @@
+"""The call tree, and its views: layers, lines, operators, memory and collectives."""

@@ -1,0 +1,1 @@
+"""Verdicts, their causes, and the statistics behind them."""

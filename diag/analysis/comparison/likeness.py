@@ -1,0 +1,131 @@
+"""Whether two runs can be compared: the same kind of window, in the same circumstances."""
+
+from diag.results import Row, Run
+from diag.trace.names import MATMUL_KERNEL, SPLIT_K_KERNEL
+
+SHARED_SHARE = 0.3  # of a side's kernel time, for its kernels' counts to say how much work its window holds
+AGREEING_SHARE = 0.8  # of that time
+SAME_COUNT = 0.1
+_MUST_MATCH = ("device", "torch", "cuda", "inputs", "dtype", "threads", "task", "tf32", "transformers", "python")
+_OPTIONS_THAT_MATTER = (
+    "dtype",
+    "sync",
+    "seed",
+    "batch_size",
+    "seq_len",
+    "task",
+    "tf32",
+    "mark_step",
+    "padded",
+    "new_tokens",
+    "static_cache",
+    "pipeline",
+    "inference_steps",
+    "image_size",
+    "step",
+)
+
+
+def differences(baseline: Run, candidate: Run) -> list[str]:
+    """What else changed between two commands, of all that both of them recorded."""
+    a, b = _circumstances(baseline), _circumstances(candidate)
+    return [f"The runs differ in {key}: {a[key]} against {b[key]}." for key in a if b.get(key, a[key]) != a[key]]
+
+
+def _circumstances(run: Run) -> dict[str, object]:
+    keys = (*_MUST_MATCH, "cuda_runtime_version", "cuda_driver_version")
+    found: dict[str, object] = {"sync": run.timing.sync} if run.timing else {}
+    for key in run.options.keys() & _OPTIONS_THAT_MATTER:
+        found[key] = "the default" if run.options[key] is None else run.options[key]
+    found |= {key: run.environment[key] for key in keys if key in run.environment}
+    if run.device:
+        found["device"] = run.device
+    return dict(sorted(found.items()))
+
+
+def work_ratio(run: Run, other: Run) -> float | None:
+    """How many of `other`'s windows fit in one of `run`'s, by how often both call the same kernels or operators.
+
+    Counts, and not times: a real speed-up changes those. None where they share too little, or do not agree.
+    """
+    by_name = _count_ratio(run.kernels, other.kernels) or _count_ratio(run.operators, other.operators)
+    return by_name or _product_ratio(run, other)
+
+
+def _product_ratio(run: Run, other: Run) -> float | None:
+    """A compiler renames every kernel, and keeps the matrix products. That counts where both traces hold as many."""
+    mine, theirs = (
+        sum(row.count for row in side.kernels if MATMUL_KERNEL.search(row.name) and not SPLIT_K_KERNEL.search(row.name))
+        for side in (run, other)
+    )
+    if not (mine and theirs and run.traced and other.traced):
+        return None
+    return mine / theirs if is_near(mine * run.traced.steps, theirs * other.traced.steps) else None
+
+
+def _count_ratio(rows: list[Row], others: list[Row]) -> float | None:
+    theirs = {row.name: row for row in others if row.count}
+    shared = [(row, theirs[row.name]) for row in rows if row.count and row.name in theirs]
+    shares = [sum(pair[side].kernel_us for pair in shared) / _time_us(each) for side, each in enumerate((rows, others))]
+    if min(shares) < SHARED_SHARE:
+        return None
+    mine, its = max(shared, key=lambda pair: pair[0].kernel_us)
+    ratio = mine.count / its.count
+    agreeing = [a for a, b in shared if is_near(a.count / b.count, ratio)]
+    return ratio if _time_us(agreeing) >= AGREEING_SHARE * _time_us([a for a, _ in shared]) else None
+
+
+def _time_us(rows: list[Row]) -> float:
+    return sum(row.kernel_us for row in rows) or 1.0
+
+
+def is_near(ratio: float | None, wanted: float) -> bool:
+    return ratio is not None and abs(ratio / wanted - 1) <= SAME_COUNT
+
+
+def has_sure_steps(run: Run) -> bool:
+    return bool(run.timing) or bool(run.traced and run.traced.is_steps and not run.traced.repeats)
+
+
+def matching_step_count(run: Run, other: Run) -> int | None:
+    """How many of `other`'s steps a run holds, where its own windows may be layers or the whole trace."""
+    if has_sure_steps(run) or not (run.traced and other.traced and other.traced.is_steps):
+        return None
+    ratio = work_ratio(run, other)
+    if ratio is None or is_near(ratio, 1) or (ratio > 1 and run.traced.is_steps):
+        return None
+    count = round(ratio * run.traced.steps)
+    return count if count and is_near(ratio * run.traced.steps, count) else None
+
+
+def why_unlike(baseline: Run, candidate: Run) -> str | None:
+    """Why the two sides' windows may not hold the same work, and what to pass."""
+    a, b = baseline.traced, candidate.traced
+    if (baseline.timing and candidate.timing) or not (a and b):
+        return None
+    if baseline.on_gpu != candidate.on_gpu and not (baseline.timing or candidate.timing):
+        run, other = (candidate, baseline) if baseline.on_gpu else (baseline, candidate)
+        if run.traced and run.traced.machine_has_gpu:
+            return f"{other.name} has a GPU's work, and {run.name} has none. Record that again with the GPU's activity."
+    advice = "Name the range that marks a step with --step, or give the number of steps with --steps."
+    for run in (baseline, candidate):
+        if run.traced and run.traced.is_start_up:
+            return f"The window of {run.name} is mostly start-up. Record again after a few steps of warm-up."
+    ratio = work_ratio(candidate, baseline)
+    if is_near(ratio, 1):
+        return None
+    if baseline.step_kind != candidate.step_kind:
+        kinds = (f"{run.name}'s are {run.step_kind or 'of one kind'}" for run in (baseline, candidate))
+        return "Their steps differ: {}, and {}. Choose like ones with --step.".format(*kinds)
+    if has_sure_steps(baseline) and has_sure_steps(candidate) and (a.steps_from == b.steps_from or ratio is None):
+        return None
+    if a.is_steps != b.is_steps:
+        whole, other = (candidate, baseline) if a.is_steps else (baseline, candidate)
+        return f"One window is the whole of {whole.name}, and the other is one step of {other.name}. {advice}"
+    if ratio is not None:
+        return f"A window of {candidate.name} calls the same kernels {ratio:.3g} times as often. {advice}"
+    return (
+        None
+        if a.steps == b.steps
+        else f"A repeat may be a layer and not a step, and the sides share too little to tell. {advice}"
+    )

@@ -1,0 +1,1 @@
+"""Replaying a step with one thing changed."""

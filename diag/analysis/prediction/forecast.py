@@ -1,0 +1,155 @@
+"""What a step would take with one thing changed. docs/predictions.md gives the method and the defaults' sources."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from diag.analysis.breakdown.cuda_graphs import is_graphed
+from diag.analysis.prediction.dependencies import BLOCKED_LAUNCH_NS, build_program
+from diag.analysis.prediction.graph_variants import graph_variants
+from diag.analysis.prediction.replay import Program
+from diag.analysis.steps.start_up import START_UP_SHARE, is_mostly_start_up
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.results import SAME_WITHIN, Prediction, Step
+from diag.trace.names import LAUNCH_ROLES, PAGEABLE_COPY
+from diag.trace.timeline import Ints
+
+MAX_UNKNOWN_SHARE = 0.2
+MAX_UNLAUNCHED_SHARE = 0.05
+MAX_REPLAY_ERROR = 0.1  # a model that cannot give back the trace says nothing about a changed one
+GAIN_UNCERTAINTY = 0.35  # of the gain: host work does not vanish in exact proportion
+FURTHER_GAIN = 0.55  # of what is left, at most, where a fix also speeds up the work around it
+BACK_TO_BACK = 0.05
+
+
+@dataclass
+class Remedy:
+    """Host work or syncs that a fix would remove."""
+
+    change: str
+    advice: str
+    assumes: str = ""
+    host_work: Intervals = field(default_factory=Intervals.of)
+    syncs: Ints | None = None
+    saves_us: tuple[float, float] | None = None  # for a change to the device's own work: at least, and at most
+    may_stay: bool = False  # overlapped work can still limit the step from another process
+    frees_host: bool = False  # the host was held up by that same work
+    may_fuse: bool = False  # kernels can merge, by an amount that is unknown
+    may_warm_up: bool = False  # the rest of the step runs faster once this work no longer empties the caches
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass
+class Forecast:
+    predictions: list[Prediction] = field(default_factory=list)
+    floor_us: float | None = None
+    replayed_us: float | None = None
+    note: str | None = None
+
+
+def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) -> Forecast:
+    view = steps.view
+    program = build_program(steps) if view.is_asynchronous else None
+    replayed_us = program.step_us() if program else None
+    if reason := _why_not(steps, step, replayed_us):
+        return Forecast(replayed_us=replayed_us, note=f"No prediction: {reason}.")
+    scale = now_us / step.wall_us
+    if view.is_asynchronous:
+        floor_us = min(step.kernel_us + step.communication_us + step.memory_us - _pageable_us(steps), now_us)
+    else:  # small operators that a fix removes with their line are no part of the floor
+        removed = reduce(or_, (remedy.host_work for remedy in remedies), steps.attribution.parts["host"])
+        floor_us = (step.wall_us - steps.device_us(removed)) * scale
+    unchanged_us = replayed_us or step.wall_us
+    noise_us = abs(step.residual_us) / 2 + SAME_WITHIN * now_us
+
+    predictions = []
+    for remedy in remedies:
+        if remedy.saves_us:
+            predictions.append(_with_less_device_work(remedy, steps, program, now_us))
+            continue
+        if program:
+            changed = program.without(remedy.host_work)
+            changed = changed if remedy.syncs is None else changed.without_syncs(remedy.syncs)
+            gain_us = unchanged_us - changed.step_us()
+        else:
+            gain_us = steps.host_us(remedy.host_work)
+        then_us = min(max(now_us - gain_us * now_us / unchanged_us, floor_us), now_us)
+        spread_us = GAIN_UNCERTAINTY * min(now_us - then_us, then_us) + noise_us * then_us / now_us
+        stays_us = steps.host_us(remedy.host_work) * (1 + SAME_WITHIN) if remedy.may_stay else 0
+        high_us = max(then_us + spread_us, stays_us)
+        low_us = max(then_us - spread_us, floor_us)
+        if remedy.may_fuse or (remedy.may_warm_up and not program):
+            low_us = min(low_us, then_us - min(FURTHER_GAIN * then_us, now_us - then_us) - SAME_WITHIN * then_us)
+        predictions.append(_prediction(remedy, now_us, then_us, low_us, high_us))
+    if program and view.is_cuda and not is_graphed(steps):
+        for variant in graph_variants(steps, program):
+            low_us, then_us, high_us = (min(max(us, floor_us), now_us) for us in variant.times_us)
+            # Kernels themselves run a little differently back to back.
+            low_us = min(low_us, then_us * (1 - BACK_TO_BACK)) - variant.fusable_us
+            high_us = max(high_us, then_us * (1 + BACK_TO_BACK))
+            remedy = Remedy(variant.change, variant.advice, variant.assumes)
+            predictions.append(_prediction(remedy, now_us, then_us, max(low_us, 0), high_us))
+    return Forecast(sorted(predictions, key=lambda prediction: -prediction.gain_us), floor_us, replayed_us)
+
+
+def _with_less_device_work(remedy: Remedy, steps: Steps, program: Program | None, now_us: float) -> Prediction:
+    assert remedy.saves_us
+    gains_us = [_felt_us(steps, program, us) if program and not remedy.frees_host else us for us in remedy.saves_us]
+    high_us, low_us = (max(now_us - gain_us, 0.0) for gain_us in gains_us)
+    then_us = (low_us + high_us) / 2
+    return _prediction(remedy, now_us, then_us, low_us * (1 - SAME_WITHIN), high_us * (1 + SAME_WITHIN))
+
+
+def _felt_us(steps: Steps, program: Program, saved_us: float) -> float:
+    """Shorter kernels gain nothing once the host cannot keep up with them."""
+    view, launches = steps.view, steps.view.events(*LAUNCH_ROLES)
+    blocked = Intervals.of(view.host.start[launches] + BLOCKED_LAUNCH_NS, view.host.end[launches])
+    unblocked = program.without(blocked & Intervals.of(view.ops.start, view.ops.end))
+    kept = max(1 - saved_us * 1e3 * program.n_steps / max(program.length.sum(), 1), 0)
+    return max(unblocked.step_us() - replace(unblocked, length=(program.length * kept).astype(np.int64)).step_us(), 0)
+
+
+def _pageable_us(steps: Steps) -> float:
+    """Such a copy runs at the host's pace, so its time is not the work's own."""
+    ops = steps.view.ops.take(steps.view.timeline.names_where(PAGEABLE_COPY)[steps.view.ops.name])
+    return steps.device_us(Intervals.of(ops.start, ops.end) & steps.attribution.parts["memory"])
+
+
+def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:
+    ops = steps.view.ops
+    if step.wall_us <= 0:
+        return "the step takes no time"
+    if is_mostly_start_up(steps):
+        return "the window is mostly start-up, which a step does not repeat"
+    if step.host.compile_us > START_UP_SHARE * step.wall_us:
+        return "the step is mostly compilation"
+    if step.unknown_us > MAX_UNKNOWN_SHARE * step.wall_us:
+        return f"the trace does not explain {step.unknown_us / step.wall_us:.0%} of the step"
+    if not steps.view.is_asynchronous:
+        return None
+    ours = steps.op_step >= 0
+    if ours.any() and (unlaunched := (ops.launch[ours] < 0).mean()) > MAX_UNLAUNCHED_SHARE:
+        return f"{unlaunched:.0%} of the step's device operations have no launch record"
+    if replayed_us is None:
+        return "the step launches nothing, or too much to replay (choose shorter steps with --step)"
+    if abs(replayed_us - steps.wall_us) > MAX_REPLAY_ERROR * steps.wall_us:
+        return f"replaying the step's dependencies misses its time by {replayed_us / steps.wall_us - 1:+.0%}"
+    return None
+
+
+def _prediction(remedy: Remedy, now_us: float, then_us: float, low_us: float, high_us: float) -> Prediction:
+    worthwhile = now_us - then_us >= SAME_WITHIN * now_us
+    return Prediction(
+        change=remedy.change,
+        step_us=then_us,
+        range_us=(min(low_us, then_us), max(high_us, then_us)),
+        gain_us=now_us - then_us,
+        advice=remedy.advice if worthwhile else f"No gain: {remedy.advice[0].lower()}{remedy.advice[1:]}",
+        assumes=remedy.assumes,
+        file=remedy.file,
+        line=remedy.line,
+    )

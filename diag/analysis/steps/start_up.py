@@ -1,0 +1,33 @@
+"""Tells a window that is mostly a program starting up from one that is a step."""
+
+import numpy as np
+
+from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.intervals import Intervals
+from diag.trace.names import OpKind, Role
+
+START_UP_SHARE = 0.5
+FIRST_USE_NS = 1_000_000  # a library that picks, loads or builds a kernel keeps the device waiting this long, or longer
+
+
+def start_up_time(steps: Steps) -> Intervals:
+    """Compilation and loading. Where the trace shows such things, also the long waits before a kernel's first use."""
+    view, gaps = steps.view, steps.attribution.gaps
+    is_starting = steps.attribution.host_thread["compile"].total > FIRST_USE_NS or (
+        not steps.windows.is_steps and len(view.events(Role.ALLOCATE)) > len(view.events(Role.FREE))
+    )
+    if not (is_starting and view.is_asynchronous):
+        return steps.warm_up
+    is_first_use = np.zeros(len(view.ops), dtype=bool)
+    is_first_use[np.unique(view.ops.name, return_index=True)[1]] = True
+    waits = is_first_use[gaps.op] & (gaps.end - gaps.start > FIRST_USE_NS)
+    return steps.warm_up | (Intervals(gaps.start[waits], gaps.end[waits]) - steps.attribution.host_thread["dataloader"])
+
+
+def is_mostly_start_up(steps: Steps) -> bool:
+    """Steps that compile and then run the same kernels again are no start-up: that is the workload's own fault."""
+    ran = steps.view.ops.name[steps.view.ops.kind == OpKind.KERNEL]
+    is_first_use = steps.view.is_asynchronous and len(np.unique(ran)) > START_UP_SHARE * len(ran)
+    if len(steps.windows) > 1 and not is_first_use:
+        return False
+    return steps.device_us(start_up_time(steps)) > START_UP_SHARE * steps.wall_us

@@ -1,0 +1,45 @@
+"""Gives a run its call tree, and the tables that are views of it."""
+
+from diag.analysis.breakdown import views
+from diag.analysis.breakdown.call_tree import CallTree
+from diag.analysis.breakdown.collectives import by_collective, collective_calls
+from diag.analysis.breakdown.gaps import longest_gaps
+from diag.analysis.breakdown.layers import by_layer
+from diag.analysis.breakdown.memory import memory_of, peak_bytes
+from diag.analysis.breakdown.operators.calls import OperatorCalls
+from diag.analysis.breakdown.operators.fused import fused_kernels
+from diag.analysis.breakdown.operators.roofline import operator_shapes, roofline
+from diag.analysis.breakdown.phases import phases
+from diag.analysis.breakdown.ranges import by_range, components
+from diag.analysis.steps.typical import Steps
+from diag.evidence import Evidence
+from diag.gpus import parse_peaks, published_peaks
+from diag.results import Run
+
+MAX_CALLS, MAX_BRIEF_CALLS = 2000, 100
+
+
+def add_views(
+    run: Run, evidence: Evidence, tree: CallTree, calls: OperatorCalls, stacks: Steps | None, is_brief: bool
+) -> None:
+    steps, view = tree.steps, tree.steps.view
+    assert run.step
+    run.calls = views.as_calls(tree, MAX_BRIEF_CALLS if is_brief else MAX_CALLS)
+    run.kernels, run.operators = views.by_kernel(tree), views.by_operator(tree)
+    run.modules, run.lines = views.by_module(tree), views.by_line(tree)
+    run.step.phases_us, run.ranges, run.components_us = phases(steps), by_range(steps), components(steps)
+    if not view.is_asynchronous:
+        computes = views.kernel_nodes(tree)
+        run.step.kernels = float(tree.count[computes & ~tree.within(computes)[tree.parent]].sum())
+    if view.is_asynchronous or not (run.on_gpu or view.unseen_device):
+        # A CPU's peak moves with its clock and its neighbours by more than any share of it could show.
+        published, stated = published_peaks(run.device), parse_peaks(evidence.hardware.stated_peaks)
+        peaks, origin = published | stated, "as stated" if stated else "published" if published else None
+        run.operator_shapes, run.layers = operator_shapes(calls, peaks), by_layer(tree, calls)
+        run.roofline = roofline(calls, peaks, origin, run.time_us() or 0)
+    run.fused_kernels = fused_kernels(run.kernels, calls, evidence.compiler.fused_kernels)
+    if not run.simulated:
+        run.gaps, run.collectives = longest_gaps(steps), by_collective(steps, collective_calls(steps))
+    run.memory = memory_of(stacks or steps, evidence.memory_log.memory)
+    if not evidence.is_live:
+        run.peak_memory_bytes = peak_bytes(view)

@@ -1,0 +1,90 @@
+"""Samples the stacks of a DataLoader's forked workers, which no profiler in the main process can see.
+
+A worker gets one hidden thread, which ends when the recording does. It shares only memory with the main process.
+"""
+
+import _thread
+import mmap
+import os
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from contextlib import suppress
+from multiprocessing.util import register_after_fork
+from types import FrameType
+
+import msgspec
+
+from diag.evidence import WorkerCall, WorkerStack
+from diag.recording import locations
+
+_SLOTS, _SLOT_BYTES = 64, 65536  # a worker writes to the slot of its process id
+_IDLE, _SAMPLING, _OVER = range(3)
+_SAMPLE_EVERY_S, _IDLE_EVERY_S, _SAVE_EVERY_S = 0.004, 0.02, 0.05
+_MAX_STACKS, _MAX_DEPTH = 30, 12
+_FETCHER = os.path.join("utils", "data", "_utils", "fetch.py")
+
+
+class WorkerSampler:
+    def __init__(self) -> None:
+        self.is_forking_workers = False
+        self._shared = mmap.mmap(-1, 1 + _SLOTS * _SLOT_BYTES)  # its first byte says whether to sample
+        self._process = os.getpid()
+        register_after_fork(self, WorkerSampler._start_in_worker)
+
+    def start(self) -> None:
+        self._shared[0] = _SAMPLING
+
+    def stop(self) -> None:
+        if os.getpid() == self._process:
+            self._shared[0] = _OVER
+
+    def stacks(self) -> list[WorkerStack]:
+        totals = Counter[tuple[WorkerCall, ...]]()
+        for start in range(1, len(self._shared), _SLOT_BYTES):
+            with suppress(ValueError):  # the slot is empty, or is being written
+                text = self._shared[start : self._shared.find(b"\0", start)]
+                for stack in msgspec.json.decode(text, type=list[WorkerStack]):
+                    totals[stack.calls] += stack.us  # type: ignore[assignment]
+        return [WorkerStack(calls=calls, us=us) for calls, us in totals.items()]
+
+    def _start_in_worker(self) -> None:
+        if self.is_forking_workers:
+            self.is_forking_workers = False
+            _thread.start_new_thread(self._sample, (_thread.get_ident(),))
+
+    def _sample(self, thread: int) -> None:
+        totals, sampled_s, saved_s = Counter[tuple[WorkerCall, ...]](), time.perf_counter(), 0.0
+        with suppress(Exception):  # nothing here may reach the worker
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            while (state := self._shared[0]) != _OVER:
+                time.sleep(_SAMPLE_EVERY_S if state == _SAMPLING else _IDLE_EVERY_S)
+                before_s, sampled_s = sampled_s, time.perf_counter()
+                if state == _SAMPLING:
+                    totals[_calls(sys._current_frames()[thread])] += round((sampled_s - before_s) * 1e6)
+                    if sampled_s - saved_s > _SAVE_EVERY_S:
+                        saved_s = sampled_s
+                        self._save(totals)
+
+    def _save(self, totals: Counter[tuple[WorkerCall, ...]]) -> None:
+        largest = dict(totals.most_common(_MAX_STACKS))
+        largest[()] = totals.total() - sum(us for calls, us in largest.items() if calls)
+        text = msgspec.json.encode([WorkerStack(calls=calls, us=us) for calls, us in largest.items()]) + b"\0"
+        if len(text) <= _SLOT_BYTES:
+            start = 1 + os.getpid() % _SLOTS * _SLOT_BYTES
+            self._shared[start : start + len(text)] = text
+
+
+def _calls(frame: FrameType) -> tuple[WorkerCall, ...]:
+    """Below torch's fetcher: the user's lines, and the first library function under the fetcher and each of them."""
+    frames = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
+    fetcher = next((n for n, (code, _) in enumerate(frames) if code.co_filename.endswith(_FETCHER)), 0)
+    calls: list[WorkerCall] = []
+    for code, line in reversed(frames[:fetcher]):
+        if locations.is_users(code.co_filename):
+            calls.append(WorkerCall(function=locations.function_name(code), file=code.co_filename, line=line))
+        elif not calls or calls[-1].file:
+            calls.append(WorkerCall(function=locations.library_function(code)))
+    return tuple(calls[:_MAX_DEPTH])

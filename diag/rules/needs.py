@@ -1,0 +1,100 @@
+"""The evidence that a rule can ask for. Each check raises Blind, with the reason, where the run lacks it."""
+
+from diag.analysis.breakdown.cuda_graphs import hides_its_kernels
+from diag.analysis.steps.completeness import idle_in_syncs_us
+from diag.evidence import Probe
+from diag.rules.rule import Blind, Need
+from diag.rules.run_data import NOTHING_TIMED, RunData
+
+ONLY_A_TRACE = "a trace alone does not show them (`diag run` and `diag profile` do)"
+ON_A_CPU = "this ran on a CPU (--simulate shows syncs, copies and CUDA graphs without a GPU)"
+NO_KERNEL_TIMES = "they depend on kernel times or values, which a simulated GPU lacks"
+NO_OTHER_RUNS = "they need other ranks, or a baseline, to set this run against"
+
+
+def _require(is_there: object, reason: str) -> None:
+    if not is_there:
+        raise Blind(reason)
+
+
+def steps(data: RunData) -> None:
+    _require(data.traced, NOTHING_TIMED)
+
+
+def real_device(data: RunData) -> None:
+    _require(not data.run.simulated, NO_KERNEL_TIMES)
+
+
+def host_times(data: RunData) -> None:
+    """Steady steps whose host time can be told from the device's work, if that is only simulated."""
+    view, run = data.steps.view, data.run
+    _require(not (run.traced and run.traced.is_start_up), "the window is mostly start-up")
+    _require(not view.unseen_device and view.is_asynchronous >= run.on_gpu, "the device's work is not in the trace")
+    if not view.is_asynchronous:
+        operators(data)
+
+
+def kernel_times(data: RunData) -> None:
+    steps(data)
+    real_device(data)
+    host_times(data)
+
+
+def gpu(data: RunData) -> None:
+    _require(data.steps.view.is_asynchronous, ON_A_CPU)
+
+
+def cuda(data: RunData) -> None:
+    gpu(data)
+    _require(data.steps.view.is_cuda, "diag knows them only for CUDA and ROCm devices")
+
+
+def launch_calls(data: RunData) -> None:
+    ops = data.steps.view.ops
+    _require(not len(ops) or (ops.launch >= 0).any(), "the trace has no record of the host's calls")
+
+
+def every_kernel(data: RunData) -> None:
+    reason = "the GPU shows no work while the host waits for it, so the trace may lack kernels"
+    _require(not idle_in_syncs_us(data.steps), reason)
+
+
+def kernel_names(data: RunData) -> None:
+    reason = "the kernels inside CUDA graphs were not recorded (nsys needs --cuda-graph-trace=node)"
+    _require(not hides_its_kernels(data.steps), reason)
+
+
+def operators(data: RunData) -> None:
+    _require(data.steps.view.timeline.has_operators, "the trace has no operator events")
+
+
+def shapes(data: RunData) -> None:
+    operators(data)
+    _require(data.calls.groups, "the trace has no shapes (record_shapes=True gives them)")
+
+
+def live_run(data: RunData) -> None:
+    _require(data.evidence.is_live, ONLY_A_TRACE)
+
+
+def probe(wanted: Probe) -> Need:
+    def need(data: RunData) -> None:
+        live_run(data)
+        _require(wanted not in data.evidence.blind_probes, f"diag cannot see {wanted.value} here")
+
+    return need
+
+
+def host_log(data: RunData) -> None:
+    live_run(data)
+    _require(data.evidence.host_log, NOTHING_TIMED)
+
+
+def each_steps_time(data: RunData) -> None:
+    host_log(data)
+    _require(data.host_log.steps_us, "only `diag run` watches each step of your own loop")
+
+
+def other_runs(data: RunData) -> None:
+    """Every run starts out alone. Whatever sets it beside others withdraws the blind spot."""
+    raise Blind(NO_OTHER_RUNS)

@@ -1,0 +1,1 @@
+"""Where the time goes, whatever the reason."""
