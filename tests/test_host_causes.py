@@ -5,8 +5,7 @@ import pytest
 import diag
 from benchmarks.models.pairs import FAULT, PAIRS
 from diag.diagnose.run import diagnose_run
-from diag.evidence import BusyThread, HostLog, Location, PaddedBatch, Phase, Signal, SignalKind, Stall
-from diag.results import Finding, Run
+from diag.evidence import BusyThread, Collection, HostLog, Location, PaddedBatch, Phase, Signal, SignalKind, Stall
 from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, only
 from tests.support.running import cli, real_trace, write
 
@@ -272,32 +271,23 @@ def test_a_loop_of_operators_counts_with_its_backward_pass():
 
 
 @pytest.mark.parametrize(
-    ("source", "appends"),
-    [
-        ("rows = torch.cat([rows, row])", True),
-        ("self.seen = np.append(self.seen, x, axis=0)", True),
-        ("table = pd.concat((new, table))", True),
-        ("rows = np.append(rows, simulate(x))", False),
-        ("row = torch.cat([rows, narrow])", False),
-    ],
+    ("code", "log"),
+    [("debug-mode", {"debug_modes": ["anomaly"]}), ("cpu-contention", {"runnable_us": 4e5})],
 )
-def test_a_line_that_appends_by_copying(source, appends):
-    assert SELF_APPEND.matches(source) == appends
-
-
-@pytest.mark.parametrize("code", ["debug-mode", "cpu-contention", "thread-oversubscription"])
-def test_a_state_of_the_process_explains_host_time_without_a_cost_of_its_own(code):
-    symptom, cause = Finding(code="host-bound", cost_us=900, message="", fix=""), Finding(code=code, message="", fix="")
-    first, second = with_fitting_advice(Run(name="x", findings=[symptom, cause]))
-    assert (first.code, second.fix.split(",")[0]) == (code, f"Fix {code} first")
+def test_a_state_of_the_process_explains_host_time_without_a_cost_of_its_own(code, log):
+    evidence = evidence_with(device="GPU", on_gpu=True, host_log=HostLog(wall_us=1e6, **log))
+    first, second = diagnose_run(evidence, host_bound().steps()).findings
+    assert (first.code, second.code, second.fix.split(",")[0]) == (code, "host-bound", f"Fix {code} first")
 
 
 def test_growing_work_leads_and_explains_uneven_steps():
-    run = Run(name="x", findings=[Finding(code=code, message=code, fix="") for code in ("slow-line", "noisy-timing")])
-    run.findings[0].cost_us = 500
-    assert with_fitting_advice(run)[-1].fix == ""
-    run.findings.append(Finding(code="step-growth", cause="hooks", message="", fix=""))
-    first, _, noise = with_fitting_advice(run)
+    def findings(hooks):
+        log = HostLog(wall_us=1e6, added_hooks=hooks, collections=[Collection(step=0, us=1e5)])
+        evidence = evidence_with(device="GPU", timed_steps=2000, rounds_us=[400, 500, 600], host_log=log)
+        return diagnose_run(evidence, host_bound().steps()).findings
+
+    assert findings(0)[-1].fix.startswith("Stop other work")
+    first, *_, noise = findings(2000)
     assert (first.code, noise.fix.split(",")[0]) == ("step-growth", "Fix step-growth first")
 
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from diag.evidence import Evidence, OwnGraphs
-from diag.results import Run, StepKind
+from diag.results import Finding, Run, StepKind
 from diag.rules.apply import ordered, role_of
 from diag.rules.rule import Role
 
@@ -55,7 +55,7 @@ def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str
     known = {(finding.code, finding.file, finding.line) for finding in own}
     # Inside generate() the lines are known only for the whole request, so there a code that it has says enough.
     more = [
-        replace(finding, step_kind=kind.name)
+        _of_other_kind(finding, kind, run, sum(counts.values()))
         for kind in run.step_kinds
         if kind.name != main
         for finding in kind.findings
@@ -63,3 +63,10 @@ def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str
         and (main is not None or not run.has(finding.code))
     ]
     run.findings = ordered([*own, *more])
+
+
+def _of_other_kind(finding: Finding, kind: StepKind, run: Run, all_steps: int) -> Finding:
+    """A cost in a long kind of step can pass the whole of the run's own. Then only its kind gives it as a cost."""
+    if finding.cost_us and finding.cost_us > (run.time_us() or 0):
+        finding = replace(finding, cost_us=None, amortized_us=finding.cost_us * kind.count / all_steps)
+    return replace(finding, step_kind=kind.name)

@@ -67,14 +67,16 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
     calls, children = run.calls, _children(run)
     if not (calls and calls[0].total_us):
         return []
-    parts = {"": [0]}
+    parts, placed = {"": [0]}, [finding for finding in run.findings if finding.file]
 
     def share(numbers: list[int]) -> float:
         return sum(calls[number].total_us for number in numbers) / calls[0].total_us
 
     while share(parts[name := max(parts, key=lambda name: share(parts[name]))]) > _OPENED_ABOVE:
         inner = [child for number in parts[name] for child in children[number]]
-        is_leaf = calls[parts[name][0]].kind == "operator" or share(inner) < share(parts[name]) / 2
+        call = calls[parts[name][0]]
+        is_named = any((f.file, f.line) == (call.file, call.line) and f.impact_us() > call.total_us / 2 for f in placed)
+        is_leaf = is_named or call.kind == "operator" or share(inner) < share(parts[name]) / 2
         if not inner or (name and is_leaf):
             break
         del parts[name]

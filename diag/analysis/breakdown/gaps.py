@@ -7,6 +7,7 @@ import numpy as np
 
 from diag.analysis.breakdown.source_lines import table_name
 from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import host_only_operators
 from diag.analysis.timeline.intervals import Intervals
 from diag.analysis.timeline.launch_order import Work
 from diag.results import Gap
@@ -29,7 +30,10 @@ class RecurringGaps:
 
 def recurring_gaps(steps: Steps, least_us: float) -> list[RecurringGaps]:
     view, classes, work = steps.view, steps.attribution.host_thread, Work.of(steps.view)
-    own = classes.get("python", classes.get("unclassified", Intervals.of())), classes["dispatch"]
+    own = (
+        classes.get("python", classes.get("unclassified", Intervals.of())),
+        classes["dispatch"] - host_only_operators(view),
+    )
     in_steps = Intervals.of(steps.typical.marker_start, steps.typical.marker_end)
     starts, ends = (np.concatenate([getattr(in_steps & each, edge) for each in own]) for edge in ("starts", "ends"))
     exposed = steps.attribution.parts["host"].within(starts, ends)  # queued kernels hide the rest

@@ -64,6 +64,7 @@ def build_tree(steps: Steps, functions: dict[str, str], worker_stacks: Sequence[
     # A line that is running when the step begins was not called in it.
     step_of = steps.typical.marker_of(host.start[events])
     begun = (step_of >= 0) & ((kind != Node.LINE) | (host.start[events] > steps.typical.marker_start[step_of]))
+    begun |= not steps.windows.is_steps
     count = per_step(node[:-1][begun]) + per_step(op_node[is_ours])
     count[0] = 1
     launching = launcher[is_launched][np.unique(ops.launch[is_launched], return_index=True)[1]]

@@ -34,7 +34,7 @@ def with_stacks(steps: Steps, stacks: Steps) -> Steps:
     own_anchors = [target.anchors(step, own_ids) for step in range(len(steps.typical))]
     for step, like in enumerate(_most_alike(own_anchors, templates)):
         matches = align(own_anchors[step].token, templates[like].token)
-        added.append(spans.events_of(*outlines[like].laid_over(own_anchors[step], matches)))
+        added.append(spans.events_of(*outlines[like].laid_over(own_anchors[step], matches, spans)))
         own, theirs = _same_operators(target.operators(step), source.operators(like), own_ids, source_ids)
         recorded = stacks.view.host.inputs[theirs]
         inputs[own] = np.where(recorded >= 0, recorded + len(steps.view.timeline.recorded_inputs), -1)
@@ -132,9 +132,8 @@ class _Outline:
     solid_ns: np.ndarray
     doubtful_ns: np.ndarray  # may be the tracer's own time
     anchor_span: Ints
-    outer_span: int  # around the whole step
 
-    def laid_over(self, own: _Anchors, matches: Ints) -> tuple[Ints, Ints]:
+    def laid_over(self, own: _Anchors, matches: Ints, spans: "_Spans") -> tuple[Ints, Ints]:
         """The edges of the traced step's pieces, and the span of each."""
         gap = np.where(matches[:-1] >= 0, matches[:-1], matches[1:] - 1)
         gap_ns, n_gaps = own.enter[1:] - own.leave[:-1], len(gap)
@@ -150,8 +149,13 @@ class _Outline:
         starts = own.leave[row] + np.cumsum(lengths) - lengths - (np.cumsum(filled) - filled)[row]
         # In each gap: its anchor, its pieces, and what no piece accounts for.
         edges = np.concatenate([own.enter[:-1], starts, own.leave[:-1] + filled])
-        anchor_span = np.where(matches >= 0, self.anchor_span[matches], self.outer_span)[:-1]
-        span = np.concatenate([anchor_span, self.span[piece], np.full(n_gaps, self.outer_span)])
+        position = np.arange(len(matches))
+        before = np.maximum.accumulate(np.where(matches >= 0, position, 0))
+        after = np.minimum.accumulate(np.where(matches >= 0, position, n_gaps)[::-1])[::-1]
+        own_span = np.where(matches >= 0, self.anchor_span[matches], -1)
+        own_span[[0, -1]] = self.anchor_span[[0, -1]]
+        around = spans.around(own_span[before[:-1]], own_span[after[1:]])
+        span = np.concatenate([np.where(matches[:-1] >= 0, own_span[:-1], around), self.span[piece], around])
         order = np.argsort(np.concatenate([np.arange(n_gaps), row, np.arange(n_gaps)]), kind="stable")
         edges = np.maximum.accumulate(np.append(np.rint(edges[order]).astype(np.int64), own.enter[-1]))
         lasts = np.diff(edges) > 0
@@ -190,15 +194,23 @@ class _Spans:
         doubtful = np.where(self._unmarked.holds(starts), lengths, np.minimum(lengths, _TRACER_NS))
         begins = (np.diff(span, prepend=-2) != 0) | (np.diff(gap, prepend=-1) != 0)
         piece = np.cumsum(begins) - 1
-        around = np.flatnonzero((self._start <= anchors.enter[0]) & (self._end >= anchors.leave[-1]))
         return _Outline(
             first_piece=np.searchsorted(gap[begins], np.arange(len(anchors.token))),
             span=span[begins],
             solid_ns=np.bincount(piece, lengths - doubtful),
             doubtful_ns=np.bincount(piece, doubtful),
             anchor_span=innermost(self._start, self._end, anchors.enter),
-            outer_span=int(around.max(initial=-1)),
         )
+
+    def around(self, one: Ints, other: Ints) -> Ints:
+        """The innermost span that holds both."""
+        while (differs := one != other).any():
+            is_deeper = self._depth[one] >= self._depth[other]
+            one, other = (
+                np.where(differs & is_deeper, self._parent[one], one),
+                np.where(differs & ~is_deeper, self._parent[other], other),
+            )
+        return one
 
     def events_of(self, edges: Ints, span: Ints) -> tuple[Ints, ...]:
         """Each run of pieces within one span becomes an event: its source, start, end and depth."""

@@ -86,7 +86,7 @@ def _outlook(run: Run) -> Iterator[Block]:
     ):
         lines.append(f"No gain is expected from changes to: {', '.join(useless)}.")
     if run.predictions and run.floor_us:
-        lines.append(f"The kernels themselves take {duration(run.floor_us)}, which no host-side fix removes.")
+        lines.append(f"With its kernels as they are, the step cannot go below {duration(run.floor_us)}.")
     if run.prediction_note:
         lines.append(run.prediction_note)
     yield from (Paragraph(line, "outlook") for line in lines)

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diag.analysis.breakdown.call_tree import CallTree, Node
-from diag.trace.timeline import Mask
+from diag.analysis.breakdown.call_tree import Node
+from diag.analysis.breakdown.heavy_calls import HeavyCall
+from diag.analysis.timeline.events import layer_events, source_line, user_events
+from diag.rules.run_data import RunData
+from diag.trace.names import Role
 
 _ACTIVITY_SHARE = 0.4  # of the line's time; the rest may go to making the function's arguments
 
@@ -130,10 +133,18 @@ PYTHON_LOOP = Activity(
 )
 
 
-def activity_in(tree: CallTree, nodes: Mask) -> Activity | None:
-    functions, times_us = np.flatnonzero(nodes & (tree.kind == Node.FUNCTION)), tree.inclusive(tree.host_us * nodes)
+def activity_in(data: RunData, call: HeavyCall) -> Activity | None:
+    """From the frames beneath its lines, which only the pass with stacks has in full."""
+    view, tree = (data.stacks or data.steps).view, data.tree
+    own = {tree.text(node) for node in np.flatnonzero(call.nodes & (tree.kind == Node.LINE))}
+    lines = view.covered(view.named(user_events(view), view.timeline.names_where(own.__contains__)))
+    layers = layer_events(view)
+    lines -= view.covered(layers[lines.holds(view.host.start[layers])])
+    is_library = ~view.timeline.names_where(source_line)
     for activity in ACTIVITIES:
-        matching = [node for node in functions if re.search(activity.pattern, tree.text(node))]
-        if times_us[matching].sum() > _ACTIVITY_SHARE * times_us[0]:
+        frames = view.named(
+            view.events(Role.FRAME), view.timeline.names_where(re.compile(activity.pattern)) & is_library
+        )
+        if (view.covered(frames) & lines).total > _ACTIVITY_SHARE * lines.total:
             return activity
     return None

@@ -38,7 +38,7 @@ def find(data: RunData) -> Verdicts:
     ]
     lines += [(call, _plain_activity(data, call)) for call in python_calls(data, loops) if is_one_line(call)]
     for call, otherwise in lines:
-        at, activity = data.location_of(call.node), activity_in(data.tree, call.nodes) or otherwise
+        at, activity = data.location_of(call.node), activity_in(data, call) or otherwise
         work = data.tree.instants(call.nodes)
         yield Remedy("slow-line", "Fix the line", _WHEN_FIXED, work, may_warm_up=True, file=at.file, line=at.line)
         message = f"This line {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."

@@ -27,7 +27,7 @@ def find(data: RunData) -> Verdicts:
         share = steps.device_us(start_up_time(steps)) / steps.wall_us
         yield RULE.finding(f"{share:.0%} of the window is start-up, so it says nothing of a steady step.{of_it}")
         return
-    if not steps.is_warm_up.any():
+    if not steps.is_warm_up.any() or any(found.per_step for found in data.run.findings if found.code == "recompile"):
         return
     windows = steps.windows.take(np.flatnonzero(steps.is_warm_up))
     words = {"profiler": "the profiler's own work", "compile": "compilation or module loading"}

@@ -2,25 +2,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diag.analysis.breakdown.call_tree import Floats, Node
+from diag.analysis.breakdown.call_tree import Node
 from diag.analysis.breakdown.heavy_calls import HeavyCall
 from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.timeline.events import host_only_operators
 from diag.analysis.timeline.intervals import Intervals
 from diag.results import Finding
 from diag.rules import needs
 from diag.rules.host.activities import activity_in
-from diag.rules.host.python_time import LEAST_US, is_one_line, operator_loops, python_calls
+from diag.rules.host.python_time import LEAST_US, is_one_line, least_us, operator_loops, python_calls
 from diag.rules.rule import Effect, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.rules.work.work_outside_model import OUTSIDE_SHARE
-from diag.trace.timeline import Mask
+from diag.trace.timeline import Mask, grouped
 from diag.units import duration
 
 RULE = Rule(
     code="hot-spot",
     meaning="One call or operator takes a large share of the step, and no other finding explains why.",
     evidence="In the call tree: a call whose Python is spread over several lines and takes over 15% of the step; or "
-    "a line or an operator that takes over half of it with its backward pass, or 30% outside the model. The dense "
+    "a line or an operator that takes over half of it with its backward pass, or 30% outside the model; or an "
+    "operator that computes on the CPU beside a GPU, for over 15%. The dense "
     "products, convolutions and attention of a model's layers are its own work, and do not count.",
     fix="Check that the step needs this result. If it does, compute it less often, on less data, or with a cheaper "
     "operator.",
@@ -32,6 +34,11 @@ RULE = Rule(
 HOT_SHARE = 0.5  # in a small healthy model, the loss or dropout can take over a third
 _EXPLAINING_SHARE = 0.25  # of its time: a finding's cost is what a fix gains, and not all the time that it is about
 _FEW_OPERATORS = 3  # in a step with fewer kinds, one of them is bound to take most of it
+_WORDS = {
+    "host-operator": ", which computes on the CPU and not on the GPU",
+    "sparse": ", which takes a sparse matrix",
+    "product": ", a matrix product",
+}
 _FIXES = {
     "python": "Check that the step needs this result. If it does, compute it less often, keep it between steps, or "
     "move it to a DataLoader's workers or to tensor operators.",
@@ -46,14 +53,14 @@ def find(data: RunData) -> Verdicts:
     for call in python_calls(data, operator_loops(data)):
         if not is_one_line(call) and not _is_explained(data, call.nodes, call.us):
             yield from _python_call(data, call)
-    weights, is_sparse, on_host = _operator_weights(data)
-    for nodes, us in _hot_operators(data, weights):
-        if not _is_explained(data, nodes, us):
-            yield _operator(data, weights * nodes, is_sparse, on_host)
+    operators = _Operators(data)
+    for nodes in operators.hot():
+        if not _is_explained(data, nodes, operators.weights[nodes].sum()):
+            yield operators.finding(nodes)
 
 
 def _python_call(data: RunData, call: HeavyCall) -> Verdicts:
-    at, activity = data.location_of(call.node), activity_in(data.tree, call.nodes)
+    at, activity = data.location_of(call.node), activity_in(data, call)
     assumes = "All of that call's time goes. On a CPU the rest may speed up too, by an amount that is unknown."
     work = data.tree.instants(call.nodes)
     yield Remedy("hot-spot", "Without the call", assumes, work, may_warm_up=True, file=at.file, line=at.line)
@@ -69,68 +76,67 @@ def _python_call(data: RunData, call: HeavyCall) -> Verdicts:
     )
 
 
-def _operator_weights(data: RunData) -> tuple[Floats, Mask, Mask]:
-    """Each operator's time with its backward pass, unless it is the model's own work; which are sparse; and which
-    run on the host beside a GPU."""
-    tree, code, calls, view = data.tree, data.user_code, data.calls, data.steps.view
-    called = tree.nearest(code.is_called_operator)
-    on_host = (called >= 0) & (tree.inclusive(tree.launches)[called] == 0) & view.is_asynchronous
-    times_us = tree.step_us
-    if view.is_asynchronous:
-        computing = data.steps.attribution.host_thread["dispatch"]
-        times_us = np.where(on_host, data.exposed_by_node(computing), tree.step_us * (tree.kind == Node.KERNEL))
-    is_sparse = np.zeros(len(tree), dtype=bool)
-    for group in (group for group in calls.groups if group.inputs.is_sparse):
-        is_sparse[called[calls.node[np.searchsorted(calls.event, group.events)]]] = True
-    is_sparse = tree.within(is_sparse | tree.named("aten::_sparse"))
-    is_dense_product = tree.within(code.is_product) & ~is_sparse
-    # A line that makes one product by itself, beside the layers' own, can be changed by itself.
-    products = np.flatnonzero(code.is_product & code.is_called_operator & (tree.cause(Node.LINE) == called))
-    lines = tree.name[tree.nearest(tree.kind == Node.LINE)[products]]
-    is_lone = (np.bincount(lines)[lines] == 1) & (tree.count[products] <= 1) & code.on_lines(code.is_line)[products]
-    lone = np.isin(called, products[is_lone]) & (len(products) > 1) & (tree.kind == Node.LAYER).any()
-    is_generated = ~np.array(["::" in name for name in tree.names])[tree.name[called]]
-    counted = (called >= 0) & ~is_generated & (~is_dense_product | lone[tree.cause(Node.LINE)])
-    return np.bincount(tree.cause(Node.LINE), times_us * counted, len(tree)), is_sparse, on_host
+class _Operators:
+    """Each operator's time, with its backward pass, unless it is the model's own work."""
 
+    def __init__(self, data: RunData) -> None:
+        tree, code, calls, on_gpu = data.tree, data.user_code, data.calls, data.steps.view.is_asynchronous
+        self._data, self._called = data, tree.nearest(code.is_called_operator)
+        times_us = tree.step_us * (tree.kind == Node.KERNEL) if on_gpu else tree.kernel_us
+        host_us = data.exposed_by_node(
+            host_only_operators(data.steps.view) - data.steps.attribution.host_thread["dataloader"]
+        )
+        sparse = [group.events for group in calls.groups if group.inputs.is_sparse]
+        has_sparse_input = np.isin(
+            self._called, self._called[calls.node[np.isin(calls.event, np.concatenate([[], *sparse]))]]
+        )
+        self._kinds = {
+            "host-operator": host_us > 0,
+            "sparse": has_sparse_input | tree.within(tree.named("aten::_sparse")),
+            "product": tree.within(code.is_product),
+        }
+        cause = tree.cause(Node.LINE)
+        is_models_own = self._kinds["product"] & ~self._kinds["sparse"] & ~self._lone_products()[cause]
+        is_generated = ~np.array(["::" in name for name in tree.names])[tree.name[self._called]]
+        counted_us = times_us * ((self._called >= 0) & ~is_models_own & ~is_generated)
+        is_varied = len(np.unique(tree.name[self._called[tree.kernel_us > 0]])) >= _FEW_OPERATORS
+        self.weights = np.bincount(cause, counted_us * is_varied, len(tree)) + host_us
 
-def _hot_operators(data: RunData, weights: Floats) -> Iterator[tuple[Mask, float]]:
-    """The user's calls, and then each operator wherever it runs."""
-    tree, code = data.tree, data.user_code
-    hot_us, outside_us = (max(share * data.step.wall_us, LEAST_US) for share in (HOT_SHARE, OUTSIDE_SHARE))
-    left, operator = weights.copy(), np.append(tree.name, len(tree.names))[tree.nearest(code.is_called_operator)]
-    is_only_work = len(np.unique(tree.name[code.is_called_operator & (tree.inclusive(tree.kernel_us) > 0)]))
-    if is_only_work < _FEW_OPERATORS and not (
-        tree.steps.view.is_asynchronous and (weights * (tree.kind != Node.KERNEL)).sum() > hot_us
-    ):
-        return
-    for call in code.heavy_calls(weights, outside_us):
-        if call.us > hot_us or code.is_outside_model[call.node]:
-            left[call.nodes] = 0
-            yield call.nodes, call.us
-    totals = np.bincount(operator, left)[: len(tree.names)]
-    if totals.max(initial=0) > hot_us:
-        yield (operator == totals.argmax()) & (left > 0), float(totals.max())
+    def _lone_products(self) -> Mask:
+        """A line that makes one product by itself, beside the layers' own, can be changed by itself."""
+        tree, code = self._data.tree, self._data.user_code
+        products = np.flatnonzero(code.is_product & code.is_called_operator & (tree.cause(Node.LINE) == self._called))
+        lines = tree.name[tree.nearest(code.is_line)[products]]
+        is_lone = (np.bincount(lines)[lines] == 1) & (tree.count[products] <= 1) & code.on_lines(code.is_line)[products]
+        return np.isin(self._called, products[is_lone]) & (len(products) > 1) & (tree.kind == Node.LAYER).any()
 
+    def hot(self) -> Iterator[Mask]:
+        """The user's calls, and then each operator wherever it runs."""
+        tree, code, wall_us = self._data.tree, self._data.user_code, self._data.step.wall_us
+        hot_us, outside_us = (max(share * wall_us, LEAST_US) for share in (HOT_SHARE, OUTSIDE_SHARE))
+        left = self.weights > 0
+        for call in code.heavy_calls(self.weights, outside_us):
+            if call.us > hot_us or code.is_outside_model[call.node]:
+                left &= ~call.nodes
+                yield call.nodes
+        for rows in grouped(np.where(left, tree.name[self._called], -1)).values():
+            nodes = np.isin(np.arange(len(tree)), rows) & left
+            on_host_us = self.weights[nodes & self._kinds["host-operator"]].sum()
+            if self.weights[nodes].sum() > hot_us or on_host_us > least_us(self._data):
+                yield nodes
 
-def _operator(data: RunData, weights: Floats, is_sparse: Mask, on_host: Mask) -> Finding:
-    tree, code, us = data.tree, data.user_code, float(weights.sum())
-    kinds = {"host-operator": on_host, "sparse": is_sparse, "product": tree.within(code.is_product)}
-    cause = next((kind for kind, nodes in kinds.items() if 2 * weights[nodes].sum() > us), "operator")
-    what = {
-        "host-operator": ", which runs on the CPU while the GPU works or waits",
-        "sparse": ", a sparse operator",
-        "product": ", a matrix product",
-    }
-    nodes = np.flatnonzero(weights)
-    return RULE.finding(
-        f"{duration(us)}, {us / data.step.wall_us:.0%} of the step, goes to operators here, most of all to "
-        f"{code.costliest_operator(weights)}{what.get(cause, '')}.",
-        data.heaviest_line(nodes, weights[nodes]),
-        cost_us=us,
-        fix=_FIXES.get(cause),
-        cause=cause,
-    )
+    def finding(self, nodes: Mask) -> Finding:
+        data, weights = self._data, self.weights * nodes
+        us = weights.sum()
+        cause = next((kind for kind, own in self._kinds.items() if 2 * weights[own].sum() > us), "operator")
+        return RULE.finding(
+            f"Operators here take {duration(us)}, {us / data.step.wall_us:.0%} of the step. "
+            f"The costliest is {data.user_code.costliest_operator(weights)}{_WORDS.get(cause, '')}.",
+            data.heaviest_line(np.flatnonzero(nodes), weights[nodes]),
+            cost_us=us,
+            fix=_FIXES.get(cause),
+            cause=cause,
+        )
 
 
 def _is_explained(data: RunData, nodes: Mask, us: float) -> bool:

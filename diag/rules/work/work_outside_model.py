@@ -34,7 +34,7 @@ def find(data: RunData) -> Verdicts:
     weights = kernel_us * (code.is_outside_model & ~has_other_rules)
     for call in code.heavy_calls(weights, max(OUTSIDE_SHARE * data.step.wall_us, LEAST_US)):
         if call.us > SMALL_OPERATOR_US * tree.count[call.nodes & (weights > 0)].sum():
-            activity, costliest = activity_in(tree, call.nodes), code.costliest_operator(weights * call.nodes)
+            activity, costliest = activity_in(data, call), code.costliest_operator(weights * call.nodes)
             yield RULE.finding(
                 f"This line {activity.doing if activity else 'is'} outside the model, and its operators take "
                 f"{duration(call.us)}, {call.us / data.step.wall_us:.0%} of the step. The costliest is {costliest}.",
