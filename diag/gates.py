@@ -58,13 +58,16 @@ def _judge_findings(results: Results, codes: Collection[str]) -> Iterator[Judgem
 def _judge_slowdown(comparison: Comparison, runs: list[Run], limit: float) -> Iterator[Judgement]:
     """It trips where the whole interval is over the limit, and passes where all of it is under."""
     name, job = comparison.candidate, comparison.job
-    traces = [run for run in runs if not run.timing and run.name in (comparison.baseline, name)]
+    sides = [run for run in runs if {run.name, f"{run.name} {run.step_kind}"} & {comparison.baseline, name}]
+    traces = [run for run in sides if not run.timing]
     if comparison.simulated:
         yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so gate {name} with --max-increase"
     elif comparison.unlike:
         yield Outcome.NOT_JUDGED, comparison.unlike
     elif lacking := [run.name for run in traces if run.traced and run.traced.lacks_kernels]:
         yield Outcome.NOT_JUDGED, f"the trace of {lacking[0]} lacks some of the device's work"
+    elif traces and len({run.on_gpu for run in sides}) > 1:
+        yield Outcome.NOT_JUDGED, f"only one of {comparison.baseline} and {name} has a GPU's work in it"
     elif job:
         slowdown = job.delta_us / job.baseline_us
         least, most = (us / job.baseline_us for us in job.ci_us) if job.ci_us else (slowdown, slowdown)

@@ -6,6 +6,7 @@ import diag
 from benchmarks.models.pairs import FAULT, PAIRS
 from diag.diagnose.run import diagnose_run
 from diag.evidence import BusyThread, Collection, HostLog, Location, PaddedBatch, Phase, Signal, SignalKind, Stall
+from diag.recording.observers.guard_words import explain_guard
 from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, only
 from tests.support.running import cli, real_trace, write
 
@@ -68,30 +69,31 @@ def test_repeated_gaps_are_merged_and_rank_above_host_bound():
     assert "slow-line" in run.findings[1].fix
 
 
-def recompiled(text, source="y = f(x)", count=3, phase=Phase.TIMED):
-    at = Location(file="m.py", line=3, source=source)
-    signal = Signal(kind=SignalKind.RECOMPILE, at=at, text=text, subject="f", count=count, phase=phase)
-    return diagnose_run(evidence_with(name="x", device="CPU", timed_steps=20, signals=[signal]), None)
+def recompiled(guard, count=3, phase=Phase.TIMED, **scope):
+    text, change = explain_guard(f"0/0: {guard}", scope)
+    signal = Signal(kind=SignalKind.RECOMPILE, text=text, change=change, subject="f", count=count, phase=phase)
+    return diagnose_run(evidence_with(device="CPU", timed_steps=20, signals=[signal]), None)
 
 
 @pytest.mark.parametrize(
-    ("text", "source", "words"),
+    ("guard", "value", "words"),
     [
-        ("x.shape[0] changed from 4 to 8", "y = x * 2", "dynamic=True"),
-        ("rate changed from 0.1 to 0.2", "y = x * rate", "as a tensor"),
-        ("start changed from 3 to 4", "for i in range(start):", "slice"),
-        ("name changed from 'a' to 'b'", "if name:", "string"),
-        ("self.table is no longer None", "if self.table is None:", "__init__"),
-        ("a global setting changed (grad_mode)", "y = x", "harmless"),
+        ("tensor 'x' size mismatch at index 0. expected 4, actual 8", None, "dynamic=True"),
+        ("L['x'] == 0.1", 0.2, "as a tensor"),
+        ("L['x'] == 'a'", "b", "string"),
+        ("len(L['x']) == 1", [1, 2], "length"),
+        ("self.table is None", None, "__init__"),
+        ("GLOBAL_STATE changed: grad_mode", None, "harmless"),
     ],
 )
-def test_a_recompiles_fix_follows_its_guard(text, source, words):
-    assert words in only(recompiled(text, source), "recompile").fix
+def test_a_recompiles_fix_follows_its_guard(guard, value, words):
+    assert words in only(recompiled(guard, x=value), "recompile").fix
 
 
-def test_one_recompile_before_the_timed_steps_is_a_note():
-    run = recompiled("a global setting changed (grad_mode)", count=1, phase=Phase.WARM_UP)
-    assert (codes(run), "harmless" in run.notes[0]) == ([], True)
+@pytest.mark.parametrize(("before", "after", "is_harmless"), [(3, 4, True), (2e-06, 4e-06, False)])
+def test_one_recompile_before_the_timed_steps_is_a_note(before, after, is_harmless):
+    run = recompiled(f"L['x'] == {before}", count=1, phase=Phase.WARM_UP, x=after)
+    assert (codes(run), "harmless" in run.notes[0]) == ([], is_harmless)
 
 
 def test_a_recurring_gap_under_half_the_step_is_found():
@@ -151,8 +153,8 @@ def test_a_model_that_is_built_for_each_request_is_found():
             handle(torch.ones(512))
     """
     cli("run", "--out", "run", write("serve.py", script))
-    finding = only(diag.load("run").runs[0], "slow-line")
-    assert (finding.cause, finding.line) == ("new-module", 4)
+    finding = diag.load("run").runs[0].findings[0]
+    assert (finding.cause, finding.line, finding.callers[0].line) == ("new-module", 4, 7)
 
 
 def test_work_that_ends_before_the_traced_steps_is_found_by_its_samples():
@@ -187,11 +189,16 @@ def test_only_steady_growth_is_growth(log, cause):
     assert [finding.cause for finding in run.findings if finding.code == "step-growth"] == [cause] * bool(cause)
 
 
-def test_a_stall_inside_a_built_in_function_is_named_by_its_source():
-    at = Location(file="train.py", line=9, source="json.dump(history, open(path, 'w'))")
-    steps_us = [50_000 if step % 8 == 7 else 1000 for step in range(20)]
-    run = with_log(steps_us=steps_us, kinds=["train"] * 20, stalls=[Stall(step=step, at=at) for step in (7, 15)])
-    assert only(run, "periodic-stall").cause == "io"
+@pytest.mark.parametrize(
+    ("function", "causes"),
+    [("<built-in function open>", ["io"]), ("some/library.py:f", ["other"]), ("modules/module.py:_call_impl", [])],
+)
+def test_a_function_chooses_a_stalls_words_and_the_models_own_call_is_no_stall(function, causes):
+    stalls = [Stall(step=step, at=Location(file="train.py", line=9), functions=[function]) for step in (7, 15)]
+    run = with_log(
+        steps_us=[20_000 if step % 8 == 7 else 1000 for step in range(20)], kinds=["train"] * 20, stalls=stalls
+    )
+    assert [finding.cause for finding in run.findings] == causes
 
 
 @pytest.mark.parametrize(
@@ -267,7 +274,7 @@ def test_a_loop_of_operators_counts_with_its_backward_pass():
     (run,) = diag.load("run").runs
     found = only(run, "slow-line")
     assert (found.cause, found.line) == ("operator-loop", 6)
-    assert found.cost_us > run.step.phases_us["other"], "the loop itself is only a part of that phase"
+    assert found.cost_us > run.step.wall_us - 0.8 * run.step.phases_us["backward"]
 
 
 @pytest.mark.parametrize(
@@ -293,8 +300,9 @@ def test_growing_work_leads_and_explains_uneven_steps():
 
 @pytest.mark.parametrize(("held_us", "found"), [(300_000, True), (2000, False)])
 def test_a_loop_that_ends_before_its_stacks_is_judged_by_its_samples(held_us, found):
-    chore, model = (Location(file="t.py", line=n, source=text) for n, text in ((9, "gc.collect()"), (5, "model(x)")))
-    samples = [Stall(step=n, at=at, us=us) for n in range(20) for at, us in ((chore, held_us), *[(model, 2e4)] * 4)]
+    collecting = {"at": Location(file="t.py", line=9), "us": held_us}
+    in_model = {"at": Location(file="t.py", line=5), "us": 2e4, "functions": ["modules/module.py:_call_impl"]}
+    samples = [Stall(step=n, **sample) for n in range(20) for sample in (collecting, *[in_model] * 4)]
     evidence = evidence_with(name="x", device="CPU", whole_steps=4, host_log=HostLog(samples=samples))
     run = diagnose_run(evidence, host_bound().steps())
     assert [finding.line for finding in run.findings if finding.code == "slow-line"] == [9] * found

@@ -227,11 +227,12 @@ def test_a_dense_gradient_is_blamed_only_where_few_rows_are_used(rows, found):
     assert run.has("dense-embedding-gradient") == found
 
 
-@pytest.mark.parametrize(("peak", "has_share"), [(1e9, True), (1e7, False)])
-def test_measured_peaks_that_the_step_beats_give_no_roofline(peak, has_share):
+@pytest.mark.parametrize("stated", [None, "float32=0.001,bandwidth=10"])
+def test_a_cpu_has_a_share_of_the_peak_only_against_stated_peaks(stated):
     trace = Trace().step(0, 0, 1000).host("aten::mm", 0, 900, **shaped([[64, 64], [64, 64]], FLOAT))
-    evidence = evidence_with(name="x", device="CPU", measured_peaks={"float32": peak, "bandwidth": 1e10})
-    assert bool(diagnose_run(evidence, trace.steps()).roofline.flops_utilization) == has_share
+    evidence = evidence_with(device="CPU", measured_peaks={"float32": 1e9, "bandwidth": 1e10}, stated_peaks=stated)
+    share = diagnose_run(evidence, trace.steps()).roofline.flops_utilization
+    assert share == (pytest.approx(2 * 64**3 / 1e6) if stated else None)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ PAIRS = {
     "deepcopy": _line(
         "deep-copy", "best = copy.deepcopy(model)", "torch._foreach_copy_(slow, [p.data for p in fast])", _TWIN
     ),
-    "new module": _line("new-module", "head = nn.Linear(512, 512)"),
+    "new module": Pair("work-outside-model", "new-module", {}, {"after": "head = nn.Linear(512, 512)" + FAULT}, {}),
     "new compiled wrapper": _line(
         "new-compiled-wrapper", "wrapped = [torch.compile(m, backend='eager') for m in model]"
     ),

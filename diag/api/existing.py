@@ -199,10 +199,11 @@ def _pairs(before: list[Run], after: list[Run]) -> tuple[list[tuple[Run, Run]], 
     pairs = [(run, by_name[run.name]) for run in before if run.name in by_name]
     if not pairs and before and len(before) == len(after):
         return list(zip(before, after, strict=True)), []
+    pairs = pairs or [(a, b) for a in before for b in after if a.rank is not None and a.rank == b.rank]
     if not pairs:
         names = (", ".join(run.name for run in side) or "nothing" for side in (before, after))
         raise DiagError("The two sides have no run in common: one has {}, the other {}.".format(*names))
-    alone = sorted({run.name for run in before} ^ by_name.keys())
+    alone = sorted({run.name for run in (*before, *after)} - {run.name for pair in pairs for run in pair})
     return pairs, [f"Only one side has {', '.join(alone)}, so that is not compared."] if alone else []
 
 

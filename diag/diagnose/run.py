@@ -19,7 +19,6 @@ from diag.analysis.steps.kinds import Kinds, find_kinds, generation_steps, kinds
 from diag.analysis.steps.overlay import with_stacks
 from diag.analysis.steps.start_up import is_mostly_start_up
 from diag.analysis.steps.typical import FAR_LONGER, Steps
-from diag.analysis.timeline.events import host_only_operators
 from diag.diagnose.notes import notes_on
 from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
 from diag.diagnose.views import add_views
@@ -215,7 +214,7 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     run.traced, run.step, run.bound = recorded.traced(), step, None if run.simulated else step.largest_part()
     if run.bound in ("host", "launch") and idle_in_syncs_us(recorded):
         run.bound = "unknown"
-    elif run.bound == "kernel" and steps.host_us(host_only_operators(view)) > step.kernel_us:
+    elif run.bound == "kernel" and steps.host_us(view.host_only_operators) > step.kernel_us:
         run.bound = "host"  # the kernels only hide behind it
     run.traced.lacks_kernels = bool(view.unseen_device or lost_launches(view) or idle_in_syncs_us(recorded))
     run.traced.is_start_up = is_mostly_start_up(recorded)
@@ -226,6 +225,7 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
         run.device = run.device or "CPU"
     run.rank, run.world_size = timeline.rank if run.rank is None else run.rank, timeline.world_size
     run.is_compiled = len(view.events(Role.REGION, Role.GUARD, Role.OPAQUE, Role.GRAPH_LAUNCH)) > 0
+    run.machine_has_gpu = timeline.machine_has_gpu
     run.environment |= timeline.versions
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])

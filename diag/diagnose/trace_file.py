@@ -10,6 +10,7 @@ from diag.analysis.steps.typical import Steps
 from diag.analysis.steps.windows import StepChoice
 from diag.analysis.timeline.attribution import attribute
 from diag.analysis.timeline.device_view import device_label, views
+from diag.analysis.timeline.shared_thread import with_own_operators
 from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence, HardwareLog
@@ -38,7 +39,7 @@ def diagnose_file(
     found = views(read_trace(path, on_progress, options.nsys, cores))
     ranks: list[RankWait] = []
     failures = []
-    for view in found:
+    for view in with_own_operators(found):
         attribution = attribute(view)
         try:
             all_windows = [find_windows(view, choice) for choice in options.choices]

@@ -67,7 +67,7 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
     calls, children = run.calls, _children(run)
     if not (calls and calls[0].total_us):
         return []
-    parts, placed = {"": [0]}, [finding for finding in run.findings if finding.file]
+    parts, own, placed = {"": [0]}, {}, [finding for finding in run.findings if finding.file]
 
     def share(numbers: list[int]) -> float:
         return sum(calls[number].total_us for number in numbers) / calls[0].total_us
@@ -79,9 +79,9 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
         is_leaf = is_named or call.kind == "operator" or share(inner) < share(parts[name]) / 2
         if not inner or (name and is_leaf):
             break
-        del parts[name]
+        own[f"{name} itself" if name else "code outside any recorded call"] = share(parts.pop(name)) - share(inner)
         for child in inner:
             label = folded_name(calls[child].name) if calls[child].kind == "layer" else _label(calls[child])
             parts.setdefault("the numbered layers" if label == "*" else label, []).append(child)
-    shares = sorted(((name, share(numbers)) for name, numbers in parts.items() if name), key=lambda pair: -pair[1])
-    return [pair for pair in shares[:_MAX_PARTS] if pair[1] >= _NAMED_ABOVE]
+    shares = own | {name: share(numbers) for name, numbers in parts.items() if name}
+    return [pair for pair in sorted(shares.items(), key=lambda pair: -pair[1])[:_MAX_PARTS] if pair[1] >= _NAMED_ABOVE]

@@ -87,6 +87,7 @@ class Run(Struct, kw_only=True):
     error: str | None = None
     device: str | None = None
     on_gpu: bool = False  # on any accelerator
+    machine_has_gpu: bool = False  # by its trace, whether or not that holds any of its work
     accelerator: str | None = None  # cuda, xpu, mtia or mps; cuda includes ROCm
     simulated: bool = False  # no kernel ran, so times are the host's alone
     backend: str | None = None

@@ -38,7 +38,6 @@ class Traced(Parts, kw_only=True):
     is_start_up: bool = False  # the one window is mostly compiling and loading
     typical_us: list[float] = []  # wall time of each step behind Run.step
     steady_us: list[float] = []  # those and the long steps: all but warm-up and the trace's edges
-    machine_has_gpu: bool = False
     lacks_kernels: bool = False  # the device's work is missing from the trace, in whole or in part
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 

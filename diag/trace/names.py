@@ -147,6 +147,7 @@ class Role(IntEnum):
     OWN_RANGE = 24
     LAYER = 25  # a module's call, under its name in the model
     LIBRARY_CALL = 26  # a frame that one of the user's lines is known to call
+    OTHER_DEVICES = 27  # stands for a run of operators that feed them
 
 
 OPERATOR_ROLES = (Role.COMPUTE, Role.DISPATCH)

@@ -47,6 +47,12 @@ class HostEvents:
     def take(self, rows: Ints) -> "HostEvents":
         return HostEvents(**{column: values[rows] for column, values in vars(self).items()})
 
+    def merged_with(self, more: "HostEvents", rank: Ints) -> tuple["HostEvents", Ints]:
+        """Also gives each event's new position. Of events that begin and end together, the lower rank is outside."""
+        both = HostEvents(**{column: np.append(values, getattr(more, column)) for column, values in vars(self).items()})
+        order = np.lexsort((rank, -both.end, both.start))
+        return both.take(order), np.argsort(order)
+
 
 def is_one_of(role: Ints, roles: Sequence[Role]) -> Mask:
     if len(roles) == 1:

@@ -53,3 +53,21 @@ def test_the_replays_of_a_scripts_own_graph_are_its_steps(setup, work, out):
     (run,) = diag.load(out).runs
     assert (run.error, run.cuda_graphs.launches, run.cuda_graphs.kernel_share) == (None, 1, 1)
     assert "replay" in run.environment["step"]
+
+
+def test_a_shape_without_a_graph_is_found_where_it_runs_eagerly(out):
+    code = """
+        import torch
+        model, x = torch.nn.Linear(64, 64).cuda().requires_grad_(False), torch.randn(12, 64, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            model(x[:8])
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            model(x[:8])
+        for step in range(60):
+            graph.replay() if step < 3 else model(x)
+    """
+    cli("run", "--out", out, write("serve.py", code))
+    (run,) = diag.load(out).runs
+    (found,) = [finding for finding in run.findings if finding.code == "cudagraph-bypassed"]
+    assert (run.timing is not None, found.line, "[12, 64] has no graph" in found.message) == (True, 10, True)

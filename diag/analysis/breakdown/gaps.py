@@ -7,7 +7,6 @@ import numpy as np
 
 from diag.analysis.breakdown.source_lines import table_name
 from diag.analysis.steps.typical import Steps
-from diag.analysis.timeline.events import host_only_operators
 from diag.analysis.timeline.intervals import Intervals
 from diag.analysis.timeline.launch_order import Work
 from diag.results import Gap
@@ -32,9 +31,9 @@ def recurring_gaps(steps: Steps, least_us: float) -> list[RecurringGaps]:
     view, classes, work = steps.view, steps.attribution.host_thread, Work.of(steps.view)
     own = (
         classes.get("python", classes.get("unclassified", Intervals.of())),
-        classes["dispatch"] - host_only_operators(view),
+        classes["dispatch"] - view.host_only_operators,
     )
-    in_steps = Intervals.of(steps.typical.marker_start, steps.typical.marker_end)
+    in_steps = Intervals.of(steps.typical.marker_start, steps.typical.marker_end) - view.time_in(Role.OTHER_DEVICES)
     starts, ends = (np.concatenate([getattr(in_steps & each, edge) for each in own]) for edge in ("starts", "ends"))
     exposed = steps.attribution.parts["host"].within(starts, ends)  # queued kernels hide the rest
     following = np.searchsorted(work.asked_at, ends - 1)

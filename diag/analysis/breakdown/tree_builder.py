@@ -116,7 +116,8 @@ def _tree_events(steps: Steps) -> tuple[Ints, Ints, Mask]:
     around = np.flatnonzero(kind)
     in_steps = Intervals.of(steps.typical.marker_start, steps.typical.marker_end)
     is_outside = in_steps.within(host.start[around], host.end[around]) == 0
-    kind[around[is_outside | (view.enclosing(around, called) >= 0)]] = 0
+    operator = view.enclosing(around, called)
+    kind[around[is_outside | ((operator >= 0) & (operator < around))]] = 0
     # Inside a called operator, such as aten::linear, the one that has a formula has a time of its own.
     computing, called = steps.during(view.events(Role.COMPUTE)), steps.during(called)
     with_formula = view.named(computing, timeline.names_where(has_formula))

@@ -105,7 +105,7 @@ def why_unlike(baseline: Run, candidate: Run) -> str | None:
         return None
     if baseline.on_gpu != candidate.on_gpu and not (baseline.timing or candidate.timing):
         run, other = (candidate, baseline) if baseline.on_gpu else (baseline, candidate)
-        if run.traced and run.traced.machine_has_gpu:
+        if run.machine_has_gpu:
             return f"{other.name} has a GPU's work, and {run.name} has none. Record that again with the GPU's activity."
     advice = "Name the range that marks a step with --step, or give the number of steps with --steps."
     for run in (baseline, candidate):

@@ -8,7 +8,6 @@ import numpy as np
 from diag.analysis.breakdown.phases import phase_times
 from diag.analysis.prediction.replay import STALL_NS, Program
 from diag.analysis.steps.typical import Steps
-from diag.analysis.timeline.events import host_only_operators
 from diag.analysis.timeline.intervals import Intervals
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
@@ -85,10 +84,10 @@ def _times_us(
 ) -> tuple[float, ...]:
     """`graphed` says which of the program's calls a graph takes over."""
     view, classes = steps.view, steps.attribution.host_thread
-    python = classes.get("python", classes.get("unclassified", Intervals.of()))
+    python = classes.get("python", classes.get("unclassified", Intervals.of())) - view.time_in(Role.OTHER_DEVICES)
     long = python.ends - python.starts > LONG_PYTHON_NS
     stays = classes["dataloader"] | classes["guards"] | Intervals(python.starts[long], python.ends[long])
-    stays |= host_only_operators(view)
+    stays |= view.host_only_operators
     if is_backward is not None:  # autograd still hands each parameter its gradient
         stays |= view.covered(view.named(view.events(Role.DISPATCH), view.timeline.names_where(names.ACCUMULATES)))
 

@@ -235,15 +235,14 @@ def _with_events(
     kind, threads, no_inputs = (np.full(len(source), value) for value in (Kind.PYTHON, thread, -1))
     added = HostEvents(start, end, name_ids[theirs.host.name[source]], kind, role, threads, no_inputs)
     old = replace(view.host, inputs=inputs)
-    host = HostEvents(**{column: np.append(values, getattr(added, column)) for column, values in vars(old).items()})
     # Of events that begin and end together, a step holds the lines, and a line holds the operator.
     rank = np.append(np.where(old.having(Role.STEP), -1, depth.max(initial=0) + 1), depth)
-    order = np.lexsort((rank, -host.end, host.start))
-    moved = np.append(np.argsort(order), -1)
+    host, moved = old.merged_with(added, rank)
+    moved = np.append(moved, -1)
     timeline = replace(
         timeline,
         names=all_names,
-        host=host.take(order),
+        host=host,
         ops=replace(timeline.ops, launch=moved[timeline.ops.launch]),
         autograd_links=(moved[timeline.autograd_links[0]], moved[timeline.autograd_links[1]]),
         recorded_inputs=[*timeline.recorded_inputs, *theirs.recorded_inputs],

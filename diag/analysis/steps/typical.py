@@ -141,7 +141,6 @@ class Steps:
             is_steps=self.windows.is_steps,
             typical_us=walls.tolist(),
             steady_us=((self.windows.end - self.windows.start)[self.is_steady][:_MAX_SAVED_STEPS] / 1e3).tolist(),
-            machine_has_gpu=self.view.timeline.machine_has_gpu,
             repeats=self.windows.repeats,
         )
 

@@ -16,6 +16,7 @@ from diag.trace.timeline import Device, DeviceOps, Ints, Mask, Timeline, grouped
 # On a CPU, .item() takes about a microsecond. Reads that take far longer are waiting for a device.
 WAITING_READ_NS = 100_000
 WAITING_SHARE = 0.1
+LONGEST_DISPATCH_NS = 100_000  # an operator that only passes work on takes less
 
 
 class DeviceView:
@@ -146,6 +147,15 @@ class DeviceView:
             inner = innermost(self.host.start[outer], self.host.end[outer], self.host.start[events[rows]])
             found[rows] = np.append(outer, -1)[inner]
         return found
+
+    @cached_property
+    def host_only_operators(self) -> Intervals:
+        """Beside an accelerator, the time in operators that compute on the CPU and launch nothing."""
+        host, computing = self.host, self.events(Role.COMPUTE) if self.is_asynchronous else self.events()
+        computing = self.outermost(computing[host.end[computing] - host.start[computing] > LONGEST_DISPATCH_NS])
+        calls = host.start[self.events(*LAUNCH_ROLES, Role.SYNC)]
+        launches_none = np.searchsorted(calls, host.start[computing]) == np.searchsorted(calls, host.end[computing])
+        return self.covered(computing[launches_none])
 
     @cached_property
     def launch_start(self) -> Ints:

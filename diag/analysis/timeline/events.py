@@ -6,54 +6,20 @@ import sys
 import numpy as np
 
 from diag.analysis.timeline.device_view import DeviceView
-from diag.analysis.timeline.intervals import Intervals
 from diag.trace import names
-from diag.trace.names import LAUNCH_ROLES, OPERATOR_ROLES, Role
+from diag.trace.names import OPERATOR_ROLES, Role
 from diag.trace.timeline import Ints, distinct
 
 # The profiler strips the install folder from paths, so in somebody's trace a library is known only by its name.
-_PACKAGES = frozenset(
-    [
-        "accelerate",
-        "apex",
-        "datasets",
-        "deepspeed",
-        "diag",
-        "diffusers",
-        "einops",
-        "flash_attn",
-        "lightning",
-        "numpy",
-        "nvtx",
-        "peft",
-        "pytorch_lightning",
-        "sglang",
-        "thunder",
-        "timm",
-        "torch",
-        "torchao",
-        "torchaudio",
-        "torchvision",
-        "tqdm",
-        "transformers",
-        "triton",
-        "vllm",
-        "xformers",
-        "PIL",
-        "cv2",
-        "pandas",
-        "scipy",
-        "sklearn",
-        "tokenizers",
-        "huggingface_hub",
-        "tensorboard",
-        "wandb",
-        "megatron",
-    ]
-)
+_PACKAGES = {
+    *("accelerate", "apex", "datasets", "deepspeed", "diag", "diffusers", "einops", "flash_attn", "lightning"),
+    *("numpy", "nvtx", "peft", "pytorch_lightning", "sglang", "thunder", "timm", "torch", "torchao", "torchaudio"),
+    *("torchvision", "tqdm", "transformers", "triton", "vllm", "xformers", "librosa", "h5py", "yaml", "mlflow"),
+    *("PIL", "cv2", "pandas", "scipy", "sklearn", "tokenizers", "huggingface_hub", "tensorboard", "wandb", "megatron"),
+    *("matplotlib", "safetensors"),
+}
 _LIBRARIES = {*_PACKAGES, *sys.stdlib_module_names, *(f"{name}.py" for name in sys.stdlib_module_names)}
 _INSTALLED = re.compile(r"(site|dist)-packages|torchinductor|[\\/]lib[\\/]python\d|^<|^typing_extensions\.py$")
-_LONGEST_DISPATCH_NS = 100_000
 _PLUMBING = re.compile(r"(^|[\\/])diag[\\/](recording|api)[\\/]|modules.module\.py\(\d+\): \w*_call_impl$")
 
 
@@ -98,15 +64,6 @@ def called_operators(view: DeviceView) -> Ints:
     events = view.events(*OPERATOR_ROLES)
     is_aten = view.timeline.names_where(lambda name: name.startswith("aten::"))
     return view.outermost(events[is_aten[view.host.name[events]] | (view.host.role[events] == Role.COMPUTE)])
-
-
-def host_only_operators(view: DeviceView) -> Intervals:
-    """Beside an accelerator, the time in operators that compute on the CPU and launch nothing."""
-    computing = view.outermost(view.events(Role.COMPUTE) if view.is_asynchronous else view.events())
-    starts, ends = view.host.start[computing], view.host.end[computing]
-    calls = view.host.start[view.events(*LAUNCH_ROLES, Role.SYNC)]
-    launches_none = np.searchsorted(calls, starts) == np.searchsorted(calls, ends)
-    return view.covered(computing[launches_none & (ends - starts > _LONGEST_DISPATCH_NS)])
 
 
 def backward_nodes(view: DeviceView) -> Ints:

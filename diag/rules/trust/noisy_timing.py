@@ -9,6 +9,7 @@ from diag.units import duration
 
 def _timed_rounds(data: RunData) -> None:
     if not data.evidence.timing.rounds_us:
+        needs.live_run(data)
         raise Blind(NOTHING_TIMED)
 
 
@@ -18,7 +19,7 @@ RULE = Rule(
     evidence="The median's 95% interval is wider than 10% of it, or warm-up ended before the times were steady.",
     fix="Stop other work on the machine, or ask for more --rounds (for a script, more --timed steps).",
     role=Role.REMARK,
-    needs=(needs.live_run, _timed_rounds, needs.real_device),
+    needs=(_timed_rounds, needs.real_device),
 )
 NOISY_WIDTH = 0.10  # an interval that wide can hide a difference that matters
 _UNEVEN_SHARE = 0.25  # of the step, for a cause to account for such noise

@@ -5,7 +5,6 @@ import numpy as np
 from diag.analysis.breakdown.call_tree import Node
 from diag.analysis.breakdown.heavy_calls import HeavyCall
 from diag.analysis.prediction.forecast import Remedy
-from diag.analysis.timeline.events import host_only_operators
 from diag.analysis.timeline.intervals import Intervals
 from diag.results import Finding
 from diag.rules import needs
@@ -84,7 +83,7 @@ class _Operators:
         self._data, self._called = data, tree.nearest(code.is_called_operator)
         times_us = tree.step_us * (tree.kind == Node.KERNEL) if on_gpu else tree.kernel_us
         host_us = data.exposed_by_node(
-            host_only_operators(data.steps.view) - data.steps.attribution.host_thread["dataloader"]
+            data.steps.view.host_only_operators - data.steps.attribution.host_thread["dataloader"]
         )
         sparse = [group.events for group in calls.groups if group.inputs.is_sparse]
         has_sparse_input = np.isin(

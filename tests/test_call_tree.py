@@ -1,0 +1,272 @@
+"""The call tree: its figures agree, they are the step's own, and findings do not depend on names."""
+
+import itertools
+import json
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import diag
+from benchmarks.large_traces import many_devices
+from diag.analysis.steps.alignment import align
+from diag.analysis.timeline import shared_thread
+from diag.diagnose.run import diagnose_run
+from diag.trace import names
+from tests.support.handmade import Trace, codes, evidence_with, only
+from tests.support.properties import assert_one_set_of_figures
+from tests.support.running import MORE_TRACES, TRACES, cli, real_trace, write
+
+# A program is a list of ("python", µs), ("operator", name, µs), and ("line" or "layer", number, program).
+OPERATORS = ("aten::mm", "aten::matmul", "aten::sort", "aten::add", "aten::view")
+LEAVES = st.tuples(st.just("python"), st.integers(1, 3000)) | st.tuples(
+    st.just("operator"), st.sampled_from(OPERATORS), st.integers(10, 2000)
+)
+ITEMS = st.recursive(
+    LEAVES,
+    lambda inner: st.tuples(
+        st.sampled_from(["line", "layer"]), st.integers(1, 6), st.lists(inner, min_size=1, max_size=4)
+    ),
+    max_leaves=15,
+)
+PROGRAMS = st.lists(ITEMS, min_size=1, max_size=5).map(lambda items: [("operator", "aten::relu", 20), *items])
+SQUARE = {"Input Dims": [[8, 8], [8, 8]], "Input type": ["c10::BFloat16"] * 2}
+
+
+class Recorder:
+    """Runs a program as diag's two passes would record it. With stacks, each line and layer costs `tracer_us`."""
+
+    def __init__(self, with_stacks, on_gpu=False, file="train.py", start=0, tracer_us=5, operators_slower=1):
+        self.trace, self.now, self.device_free = Trace(), start, 0
+        self.with_stacks, self.on_gpu, self.file = with_stacks, on_gpu, file
+        self.tracer_us, self.operators_slower = tracer_us * with_stacks, operators_slower
+
+    def steps(self, *programs):
+        for program in programs:
+            start = self.now
+            self.now += 1
+            self.run(program)
+            self.now += 1
+            self.trace.host(names.STEP, start, self.now - start)
+        return self.trace.steps()
+
+    def run(self, program):
+        for kind, *details in program:
+            start = self.now
+            if kind == "python":
+                self.now += details[0]
+            elif kind == "operator":
+                self.operator(details[0], details[1] * self.operators_slower)
+            else:
+                self.now += self.tracer_us
+                self.run(details[1])
+                self.now += self.tracer_us
+                name = (
+                    names.line_name(self.file, details[0])
+                    if kind == "line"
+                    else names.layer_name(f"l{details[0]}", "L")
+                )
+                if self.with_stacks:
+                    self.trace.host(name, start, self.now - start)
+
+    def operator(self, name, us):
+        length, inputs = 10 if self.on_gpu else us, SQUARE if self.with_stacks else {}
+        self.trace.host(name, self.now, length, **inputs)
+        if name == "aten::matmul":
+            self.trace.host("aten::mm", self.now + 1, length - 2, **inputs)
+        if self.on_gpu and name != "aten::view":
+            start = max(self.now + 6, self.device_free)
+            self.trace.kernel(self.now + 2, start, us, f"{name[6:]}_kernel")
+            self.device_free = start + us
+        self.now += length + 1
+
+
+def diagnosed(program, seen=None, on_gpu=False, idle_thread=False, operators_slower=1, **options):
+    traced = Recorder(False, on_gpu, **options)
+    if idle_thread:
+        traced.trace.host("threading.py(320): wait", traced.now, 10**6, "python_function", thread=9)
+    stacks = Recorder(True, on_gpu, operators_slower=operators_slower, **options).steps(*[seen or program] * 2)
+    return diagnose_run(evidence_with(device="CPU"), traced.steps(*[program] * 3), stacks)
+
+
+def line_us(run, line):
+    return sum(call.total_us for call in run.calls if call.line == line)
+
+
+@given(PROGRAMS, st.none() | PROGRAMS, st.booleans())
+def test_the_figures_agree_whatever_the_two_passes_ran(program, seen, on_gpu):
+    assert_one_set_of_figures(diagnosed(program, seen, on_gpu, operators_slower=3))
+
+
+@given(PROGRAMS, st.booleans())
+def test_renaming_shifting_times_and_an_idle_thread_change_no_finding(program, on_gpu):
+    def findings(**change):
+        run = diagnosed(program, on_gpu=on_gpu, **change)
+        return [(f.code, f.cause, f.line, f.fix, round(f.cost_us or 0)) for f in run.findings]
+
+    plain = findings()
+    assert findings(file="logging/tokenizer_preprocess.py") == plain
+    assert findings(start=10**9) == plain
+    assert findings(idle_thread=True) == plain
+
+
+@pytest.mark.parametrize("path", ["kineto", "nsys", "more"])
+@pytest.mark.slow
+def test_the_figures_of_real_traces_agree(path):
+    real_trace("toyblock_h100_eager")
+    files = list(MORE_TRACES.glob("*.gz") if path == "more" else (TRACES / path).iterdir())
+    assert len(files) > 3
+    for run in (run for file in files for run in diag.analyze(file).runs):
+        assert_one_set_of_figures(run)
+
+
+MODEL = ("line", 1, [("layer", 1, [("operator", "aten::mm", 2000), ("operator", "aten::add", 100)])])
+
+
+def test_times_are_the_traced_steps_own_though_the_stacks_slow_some_lines_tenfold():
+    program = [MODEL, ("line", 2, [("python", 3000)]), *[("line", 3, [("python", 1)]), ("line", 4, [])] * 1000]
+    run = diagnosed(program, operators_slower=3)
+    assert line_us(run, 1) == pytest.approx(2102, rel=0.01)
+    assert line_us(run, 2) == pytest.approx(3000, rel=0.01)
+    assert line_us(run, 3) + line_us(run, 4) == pytest.approx(1000, rel=0.03)
+    assert [(row.name, round(row.kernel_us)) for row in run.operator_shapes] == [("aten::mm", 2000), ("aten::add", 100)]
+
+
+def test_a_loop_that_runs_more_often_in_the_traced_steps_keeps_its_line():
+    def program(times):
+        loop = [("line", 2, [("operator", "aten::add", 100), ("operator", "aten::sort", 100)])] * times
+        return [MODEL, *loop, ("line", 3, [("python", 500), ("operator", "aten::mm", 700)])]
+
+    run = diagnosed(program(30), seen=program(7))
+    assert (line_us(run, 2), line_us(run, 3)) == pytest.approx((30 * 202, 1201), rel=0.02)
+
+
+def test_work_that_the_stacks_never_saw_is_given_to_no_line_but_the_one_around_it():
+    def program(*extra):
+        return [
+            ("line", 9, [MODEL, ("line", 2, [("python", 50)]), *extra, ("line", 3, [("operator", "aten::mm", 50)])])
+        ]
+
+    run = diagnosed(program(("python", 20_000)), seen=program())
+    assert (line_us(run, 2) < 100, line_us(run, 9) > 22_000) == (True, True)
+
+
+def test_the_nth_of_repeated_blocks_is_matched_with_the_nth():
+    blocks = [1, 2, 3] * 12
+    matches = align(np.array([7, *blocks[:18], 9, *blocks[18:], 8]), np.array([7, *blocks, 8]))
+    assert (matches[19], matches[:4].tolist(), matches[-4:].tolist()) == (-1, [0, 1, 2, 3], [34, 35, 36, 37])
+    assert all(found < 0 or found % 3 == own % 3 for own, found in enumerate(matches[:19]))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        [("line", 5, [("python", 4000)])],
+        [("line", 5, [("python", 2000)]), ("line", 6, [("python", 3000)])],
+        [("line", 5, [("operator", "aten::sort", 9000)])],
+        [("line", 5, [("operator", "aten::add", 10)])] * 200,
+    ],
+    ids=["a line", "two lines", "an operator", "a loop of operators"],
+)
+def test_moving_code_into_a_helper_changes_only_the_callers(fault):
+    inline, moved = (diagnosed([MODEL, *code]).findings for code in (fault, [("line", 4, fault)]))
+    assert inline[0].line in (5, 6)
+    assert [(f.code, f.line, f.cost_us) for f in moved] == [
+        (f.code, f.line, pytest.approx(f.cost_us, rel=0.02)) for f in inline
+    ]
+    assert ([caller.line for caller in moved[0].callers], inline[0].callers) == ([4], [])
+
+
+def test_the_hot_spot_is_the_one_call_and_not_two_lines_in_its_loop():
+    inner = [("line", 7, [("python", 200)]), ("line", 8, [("python", 250)])] * 20
+    run = diagnosed([("line", 9, [MODEL, ("line", 2, [("line", 6, [("python", 300)]), *inner])])])
+    found = only(run, "hot-spot")
+    assert (found.line, found.cost_us, run.has("slow-line")) == (2, pytest.approx(9300, rel=0.01), False)
+    assert (found.cost_us, found.callers[0].line) == (pytest.approx(line_us(run, 2)), 9)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("operator", "is_hot"), [("aten::sort", True), ("aten::mm", False)])
+def test_an_operator_that_fills_the_layers_is_a_hot_spot_unless_it_is_their_product(operator, is_hot, on_gpu):
+    body = [("line", 3, [("operator", operator, 2000)]), ("operator", "aten::add", 90), ("operator", "aten::relu", 90)]
+    run = diagnosed([("line", 1, [("layer", n, body) for n in range(4)])], on_gpu=on_gpu)
+    assert [(f.code, f.line) for f in run.findings] == [("hot-spot", 3)] * is_hot
+    assert "The largest parts" in str(diag.Results(runs=[run]))
+
+
+def test_many_devices_on_one_thread_keep_their_figures(monkeypatch):
+    Path("trace.json").write_text(json.dumps({"traceEvents": many_devices(20, "shared thread")}))
+    summed_up = diag.analyze("trace.json").runs
+    monkeypatch.setattr(shared_thread, "MANY_DEVICES", 100)
+    for ours, whole in zip(summed_up, diag.analyze("trace.json").runs, strict=True):
+        assert (ours.step.host, ours.step.host_thread, ours.traced) == (
+            whole.step.host,
+            whole.step.host_thread,
+            whole.traced,
+        )
+        assert (codes(ours), ours.kernels) == (codes(whole), whole.kernels)
+        assert (ours.operators[0].count, whole.operators[0].count) != (500, 500)
+
+
+PLANTED = """
+    import json, time, numpy as np, torch
+    torch.set_num_threads(1)
+    model, matrix, numbers = torch.nn.Linear(64, 64), torch.randn(640, 640), np.random.rand(600_000)
+    def count():
+        total = 0
+        for n in range(400):
+            total += len(str(7 ** (n + 400)))
+    def timed(ticks):
+        ticks.append(time.perf_counter())
+        model(torch.ones(64)); time.sleep(0.006)
+        ticks.append(time.perf_counter())
+        count()
+        ticks.append(time.perf_counter())
+        np.sort(numbers)
+        ticks.append(time.perf_counter())
+        matrix @ matrix
+        ticks.append(time.perf_counter())
+        rows.append(ticks + [torch.autograd._profiler_enabled()])
+    rows = []
+    for step in range(50):
+        timed([])
+    json.dump(rows, open("ticks.json", "w"))
+"""
+
+
+@pytest.mark.slow
+def test_a_planted_cost_agrees_with_its_own_stopwatch_in_the_traced_steps():
+    """A busy machine changes a line's pace between the passes, so the median of the lines is held to the bound."""
+    cli("run", "--traced", 12, "--out", "run", write("loop.py", PLANTED))
+    (run,) = diag.load("run").runs
+    traced = [row[:-1] for row in json.loads(Path("ticks.json").read_text()) if row[-1]][2:13]
+    stopwatch = np.median([[1e6 * (b - a) for a, b in itertools.pairwise(row)] for row in traced], axis=0)
+    errors = [abs(line_us(run, line) / us - 1) for line, us in zip((11, 13, 15, 17), stopwatch, strict=True)]
+    assert statistics.median(errors) < 0.1, errors
+    assert_one_set_of_figures(run)
+
+
+RENAMED = """
+    import torch
+    torch.set_num_threads(1)
+    model, words = torch.nn.Linear(256, 256), [str(hash(str(n))) for n in range(30_000)]
+    def {function}({variable}):
+        return sorted({variable}, key=str.lower)
+    for step in range(40):
+        model(torch.ones(64, 256))
+        {function}(words)
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_own_names_choose_nothing():
+    found = []
+    for file, function, variable in (("a.py", "f", "x"), ("preprocess_tokenizer.py", "deepcopy", "param_data")):
+        cli("run", "--out", function, write(file, RENAMED.format(function=function, variable=variable)))
+        first = diag.load(function).runs[0].findings[0]
+        found.append((first.code, first.cause, first.line, first.fix, [caller.line for caller in first.callers]))
+    assert found[0] == found[1]
+    assert found[0][:3] == ("slow-line", "python", 6)
