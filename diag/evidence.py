@@ -4,7 +4,9 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from diag.results import SCHEMA_VERSION, Caller, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
+from diag.results import Caller, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
+
+FOLDER_FORMAT = 2  # of the raw evidence; the results have a version of their own
 
 
 class Location(Struct, frozen=True, kw_only=True):
@@ -339,7 +341,7 @@ class Evidence(Struct, kw_only=True):
 class Manifest(Struct, kw_only=True):
     """run.json: what a run folder's evidence is."""
 
-    schema_version: int = SCHEMA_VERSION
+    schema_version: int = FOLDER_FORMAT
     command: str
     command_line: list[str] = []
     target: str

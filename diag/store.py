@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from diag.errors import DiagError
-from diag.evidence import Evidence, Manifest
+from diag.evidence import FOLDER_FORMAT, Evidence, Manifest
 from diag.invocation import command_line
 from diag.privacy import without_url_secrets
 from diag.results import SCHEMA_VERSION, Results, StepTimeline
@@ -125,8 +125,8 @@ def load(path: Path, kind: type[T]) -> T:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Versioned).schema_version if text.lstrip()[:1] == "{" else 0
-        if version > SCHEMA_VERSION:
-            raise DiagError(f"{path} has schema {version}, and this diag reads up to {SCHEMA_VERSION}. Upgrade diag.")
+        if version > (newest := FOLDER_FORMAT if kind is Manifest else SCHEMA_VERSION):
+            raise DiagError(f"{path} has schema {version}, and this diag reads up to {newest}. Upgrade diag.")
         return msgspec.json.decode(text, type=kind)
     except OSError as error:
         raise DiagError(f"Cannot read {path}: {error.strerror}.") from None

@@ -25,7 +25,7 @@ _CHANGES_IN_WORDS = {
 def evidence_from(saved: dict[str, Any]) -> Evidence:
     if "timing" in saved:
         return msgspec.convert(saved, Evidence)
-    # All fields once lay side by side. Each record takes its own, and passes over the rest.
+    # Format 1 has all fields side by side. Each record takes its own, and passes over the rest.
     records = ("timing", "tracing", "workload", "compiler", "graphs", "memory_log", "hardware", "code")
     evidence = msgspec.convert(saved | dict.fromkeys(records, saved), Evidence)
     for signal in evidence.compiler.signals:
