@@ -26,7 +26,7 @@ RULE = Rule(
     needs_to_rule_out=(needs.operators, _thunders_prologue),
     explains=Effect.HOST_TIME,
 )
-GUARD_SHARE = 0.05
+GUARD_SHARE = 0.05  # every compiled call has some
 _THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weights as plain inputs."
 
 

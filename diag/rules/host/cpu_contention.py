@@ -13,7 +13,7 @@ RULE = Rule(
     needs=(needs.host_log,),
     explains=Effect.ALL_HOST_TIME | Effect.WRONG_TIMING,
 )
-WAITING_SHARE, BUSY_SHARE = 0.2, 0.4
+WAITING_SHARE, BUSY_SHARE = 0.2, 0.4  # diag's own thread, and the system, take a little too
 LEAST_US = 50_000  # any machine is busy for a moment
 
 

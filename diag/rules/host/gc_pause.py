@@ -13,8 +13,8 @@ RULE = Rule(
     needs=(needs.host_log,),
     explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
 )
-GC_SHARE = 0.05
-LEAST_US = 5000
+GC_SHARE = 0.05  # young collections run in every program
+LEAST_US = 5000  # in all the timed steps; less cannot be told from one pause
 
 
 def find(data: RunData) -> Verdicts:

@@ -21,8 +21,8 @@ RULE = Rule(
     needs=(needs.each_steps_time,),
     explains=Effect.UNEVEN_STEPS,
 )
-STALL_SHARE, EVALUATION_SHARE = 0.1, 1 / 3
-SLOWER_THAN_TRACED = 2
+STALL_SHARE, EVALUATION_SHARE = 0.1, 1 / 3  # some evaluation is wanted, so it may take more
+SLOWER_THAN_TRACED = 2  # a shared machine's pace can change by nearly this much
 _LOADER = re.compile(r"data/dataloader\.py:")
 _RESTART = re.compile(r"dataloader\.py:(__init__|_shutdown_workers|_get_iterator|__del__)")
 _RUNS_LONG = Activity("other", "runs long", RULE.fix)

@@ -26,12 +26,12 @@ RULE = Rule(
     needs_to_rule_out=(needs.host_log,),
     explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
 )
-MIN_STEPS = 4
-MOST_STEPS = 0.8
-LEAST_LEAK_BYTES = 250_000
+MIN_STEPS = 4  # fewer can rise by chance
+MOST_STEPS = 0.8  # growth may begin again with each request or epoch
+LEAST_LEAK_BYTES = 250_000  # in one step; a list of losses stays under this
 _KEEP_NUMBERS = "Keep numbers rather than tensors, as with .item()"
 _CLONE = ". A slice keeps the whole tensor behind it, even once detached, so .clone() it."
-QUARTER_RISE, WHOLE_RISE = 1.1, 1.5
+QUARTER_RISE, WHOLE_RISE = 1.1, 1.5  # a machine that warms up slows by less
 
 
 def find(data: RunData) -> Verdicts:

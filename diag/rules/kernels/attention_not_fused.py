@@ -22,7 +22,7 @@ RULE = Rule(
     needs_to_rule_out=(needs.kernel_names,),
     trials=(Trial("sdpa", suits=lambda run, finding: is_transformers(run) and not finding.cause),),
 )
-ATTENTION_SHARE = 0.05
+ATTENTION_SHARE = 0.05  # a smaller gain cannot be told from the noise between two runs
 _FALLBACK_FIX = (
     "scaled_dot_product_attention is in use, and fell back to its math backend. To see why, call it under "
     "torch.nn.attention.sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])."

@@ -15,7 +15,7 @@ RULE = Rule(
     fix="Call torch.set_flush_denormal(True) before any other torch code, or zero the values under 1e-30 once.",
     needs=(needs.kernel_times,),
 )
-SLOWER_BY, PRODUCT_SHARE = 1.5, 0.15
+SLOWER_BY, PRODUCT_SHARE = 1.5, 0.15  # one short sample is noisy, so both must be clear
 
 
 def find(data: RunData) -> Verdicts:

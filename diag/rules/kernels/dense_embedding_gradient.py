@@ -23,7 +23,7 @@ RULE = Rule(
     "layer shares.",
     needs=(needs.kernel_times, needs.operators),
 )
-ROWS_SHARE, GRADIENT_SHARE = 0.05, 0.1
+ROWS_SHARE, GRADIENT_SHARE = 0.05, 0.1  # a sparse gradient costs more for each row that it has
 _GRADIENT = re.compile(r"^aten::embedding_dense_backward$")
 
 

@@ -13,7 +13,7 @@ RULE = Rule(
     fix="On this CPU, keep the model in float32.",
     needs=(needs.kernel_times,),
 )
-PRODUCT_SHARE, SLOWER_BY = 0.2, 2
+PRODUCT_SHARE, SLOWER_BY = 0.2, 2  # a measured peak is noisy, so the ratio must be clear
 
 
 def find(data: RunData) -> Verdicts:

@@ -16,9 +16,9 @@ RULE = Rule(
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.operators,),
 )
-PADDING_SHARE = 0.4
+PADDING_SHARE = 0.4  # rounding up to a few widths, which is the fix, leaves some too
 COST_SHARE = 0.15  # of the step
-MIN_BATCHES = 3
+MIN_BATCHES = 3  # one batch may be short by chance
 _LOOKUP = re.compile(r"embedding")
 
 

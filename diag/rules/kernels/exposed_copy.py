@@ -16,7 +16,7 @@ RULE = Rule(
     "Or send less, such as uint8 images that the GPU converts.",
     needs=(needs.kernel_times, needs.gpu),
 )
-COPY_SHARE = 0.1
+COPY_SHARE = 0.1  # hiding a copy takes a second stream, so it must gain much
 _DIRECTIONS = (
     ("to the device", names.COPY_TO_DEVICE, RULE.fix),
     ("to the host", names.COPY_TO_HOST, "Reduce the result on the device first, or copy it on a second stream."),

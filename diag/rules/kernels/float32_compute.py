@@ -23,8 +23,8 @@ RULE = Rule(
     needs_to_rule_out=(needs.kernel_names,),
     trials=(Trial("autocast", "autocast", lambda run, finding: is_module(run) and finding.cause == "bfloat16"),),
 )
-FLOAT32_SHARE = 0.2
-LEAST_SPEEDUP, USUAL_PEAK_RATIO = 1.3, 8.0
+FLOAT32_SHARE = 0.2  # the fix costs precision, so it must gain much
+LEAST_SPEEDUP, USUAL_PEAK_RATIO = 1.3, 8.0  # the first is an estimate; the second is for an unknown GPU
 _FIRST_TENSOR_CORES, _FIRST_BFLOAT16 = 7, 8
 _FLOAT16_FIX = (
     'This GPU has no bfloat16. Run the forward pass under torch.autocast("cuda", dtype=torch.float16), '

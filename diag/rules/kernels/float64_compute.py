@@ -17,7 +17,7 @@ RULE = Rule(
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),
 )
-FLOAT64_SHARE = 0.2
+FLOAT64_SHARE = 0.2  # a few sums or losses in float64 are often meant
 
 
 def find(data: RunData) -> Verdicts:

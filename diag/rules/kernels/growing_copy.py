@@ -19,7 +19,7 @@ RULE = Rule(
     fix="Allocate the tensor once at its full size, and write into a slice. In transformers, use a static cache.",
     needs=(needs.kernel_times, needs.shapes),
 )
-COPY_SHARE = 0.05
+COPY_SHARE = 0.05  # low, since it grows with every step
 ADDED_SHARE = 0.2  # of the result, at most
 
 

@@ -22,7 +22,7 @@ RULE = Rule(
         Trial("channels-last", "channels-last", lambda run, found: is_module(run) and found.cause == "convolution"),
     ),
 )
-TRANSPOSE_SHARE, TRANSPOSE_STEP_SHARE, COPY_SHARE = 0.08, 0.02, 0.15
+TRANSPOSE_SHARE, TRANSPOSE_STEP_SHARE, COPY_SHARE = 0.08, 0.02, 0.15  # attention needs some such copies
 _COPY_FIX = "Keep the tensor in one layout: drop the permute or transpose before the copy, or make the copy once."
 
 

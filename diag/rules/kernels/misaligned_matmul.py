@@ -20,9 +20,9 @@ RULE = Rule(
     needs=(needs.kernel_times, needs.cuda),
     needs_to_rule_out=(needs.kernel_names,),
 )
-MISALIGNED_SHARE = 0.05
-ALIGNMENT, BEST_ALIGNMENT = 8, 64
-LEAST_GAIN, MOST_GAIN = 0.2, 0.8
+MISALIGNED_SHARE = 0.05  # low, since padding is cheap to try
+ALIGNMENT, BEST_ALIGNMENT = 8, 64  # tensor cores load 16 bytes at once, and their tiles are wider
+LEAST_GAIN, MOST_GAIN = 0.2, 0.8  # estimates, not checked on a GPU
 
 
 def find(data: RunData) -> Verdicts:

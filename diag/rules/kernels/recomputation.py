@@ -21,7 +21,7 @@ RULE = Rule(
     fix="If the memory is not needed, checkpoint fewer layers or none.",
     needs=(needs.kernel_times, needs.operators),
 )
-RECOMPUTED_SHARE = 0.05
+RECOMPUTED_SHARE = 0.05  # less is not worth the memory that it would take
 # No gradient formula of torch's calls these.
 _FORWARD_ONLY = re.compile(
     r"^aten::(linear|conv\dd|(layer|batch|group|rms)_norm|gelu|relu_?|silu_?|tanh|softmax|dropout"

@@ -12,8 +12,8 @@ RULE = Rule(
     fix="Compare shapes, dtypes and memory layout on both sides. For generated kernels, try max-autotune.",
     needs=(needs.other_runs,),
 )
-SLOWER_BY = 1.25
-SLOWER_SHARE = 0.05
+SLOWER_BY = 1.25  # well beyond a kernel's own variation between runs
+SLOWER_SHARE = 0.05  # of the step; over the 3% that counts as the same
 
 
 def slower_kernels(comparison: Comparison) -> Iterator[Finding]:

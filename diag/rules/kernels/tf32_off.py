@@ -15,7 +15,7 @@ RULE = Rule(
     needs_to_rule_out=(needs.kernel_names,),
     trials=(Trial("tf32"),),
 )
-TF32_SHARE = 0.10
+TF32_SHARE = 0.10  # the fix costs a little precision
 _FIRST_TF32_MAJOR = 8
 
 

@@ -22,8 +22,8 @@ RULE = Rule(
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),
 )
-CHAIN_SHARE = 0.25
-MIN_CHAIN = 3
+CHAIN_SHARE = 0.25  # every eager model has some such runs
+MIN_CHAIN = 3  # two in a row, such as a residual and an activation, are usual
 MIN_KERNEL_NS, MIN_CPU_KERNEL_NS = 8_000, 50_000  # shorter ones cost their launch, which host-bound covers
 _REST_FIX = "They run outside the compiled code. Compile this part of the step too."
 _OPTIMIZER_FIX = "Make the optimizer with fused=True."

@@ -19,7 +19,7 @@ RULE = Rule(
     fix="Overlap the collectives with computation, or give each rank more work between them.",
     needs=(needs.kernel_times,),
 )
-EXPOSED_SHARE = 0.15
+EXPOSED_SHARE = 0.15  # the last gradients' collective can never be hidden
 _SHARDED = "Prefetch the next layer's parameters, reduce in bfloat16, or shard only within a node (hybrid sharding)."
 _ALL_REDUCE = re.compile("^c10d::allreduce")
 _COMPRESS = "If the gradients are float32, send them in 16 bits with DDP's bf16_compress_hook."

@@ -18,8 +18,8 @@ RULE = Rule(
     needs=(needs.kernel_times,),
 )
 LARGE_BYTES = 4_000_000  # smaller ones are limited by latency
-SLOW_BYTES_PER_S = 8e9
-EXPOSED_SHARE = 0.05
+SLOW_BYTES_PER_S = 8e9  # under both PCIe 3 and a 100 Gbit network
+EXPOSED_SHARE = 0.05  # a slow collective that is hidden costs nothing
 
 
 def find(data: RunData) -> Verdicts:

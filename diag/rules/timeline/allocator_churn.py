@@ -19,7 +19,7 @@ RULE = Rule(
     needs=(needs.host_times, needs.cuda, needs.launch_calls),
     explains=Effect.HOST_TIME,
 )
-CHURN_SHARE = 0.01
+CHURN_SHARE = 0.01  # low, since a steady step needs none
 _UNCACHED_FIX = "Turn the caching allocator back on, as debug-mode says."
 
 

@@ -17,8 +17,8 @@ RULE = Rule(
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.operators,),
 )
-LOADER_SHARE = 0.05
-MANY_ROWS = 200
+LOADER_SHARE = 0.05  # handing over a ready batch takes some time too
+MANY_ROWS = 200  # in one step; fewer cost too little to matter
 _WHOLE_BATCH_FIX = (
     "It picks rows out of tensors one at a time. Index them a batch at a time: pass a BatchSampler as sampler=, "
     "with batch_size=None. Otherwise raise num_workers."

@@ -26,7 +26,7 @@ RULE = Rule(
     fix="Keep the value on the GPU, or read it less often, or after the step.",
     explains=Effect.HOST_TIME,
 )
-SYNC_SHARE = 0.02
+SYNC_SHARE = 0.02  # low, since the fix is one line
 _READ_GOES = "The wait goes, and so does the operator that fetches the value."
 _VALIDATION_FIX = "If this is a torch distribution, pass validate_args=False: it checks its arguments on the host."
 _COPY_FIX = "Make the tensor on the GPU once, or copy it from pinned memory with non_blocking=True."

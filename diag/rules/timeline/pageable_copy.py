@@ -19,9 +19,9 @@ RULE = Rule(
     fix="Use pin_memory=True in the DataLoader, or tensor.pin_memory(), and copy with non_blocking=True.",
     needs=(needs.kernel_times, needs.cuda, needs.launch_calls),
 )
-COPY_SHARE = 0.01
+COPY_SHARE = 0.01  # low, since pinning is one argument
 SMALL_COPY_BYTES = 64 * 1024  # pinning gains nothing below this
-PINNED_BYTES_PER_S = 11e9
+PINNED_BYTES_PER_S = 11e9  # PCIe 3, the slowest link in common use
 _PINNED_FIX = "The DataLoader pins its batches, so this tensor was made later, as by a cast. Copy first, then convert."
 _OUTWARD_FIX = "Copy into a buffer made once with torch.empty(..., pin_memory=True), or reduce on the GPU first."
 

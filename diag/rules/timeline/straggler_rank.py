@@ -21,8 +21,8 @@ RULE = Rule(
     fix="Even out that rank's work or data, and check its GPU and its host for other load.",
     needs=(needs.other_runs,),
 )
-STRAGGLER_SHARE = 0.10
-MOST_STEPS = 0.7
+STRAGGLER_SHARE = 0.10  # of the step; some rank is always last
+MOST_STEPS = 0.7  # otherwise the ranks take turns at being late
 
 
 @dataclass
