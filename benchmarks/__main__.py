@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import causes, fixes, reading, replay, residual, scripts, simulator, timing, work
+from benchmarks import call_tree, causes, fixes, reading, replay, residual, scripts, simulator, timing, work
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "timing": timing.figures,
     "verdicts": timing.verdicts,
     "residual": residual.figures,
+    "tree": call_tree.figures,
     "causes": causes.figures,
     "work": work.figures,
     "scale": reading.at_scale,

@@ -114,7 +114,7 @@ def test_exported_and_custom_backends_match_and_opaque_work_is_unknown(monkeypat
     _, onnx, *others = diag.profile(SAMPLES / "mlp.py", backends=backends, **QUICK).runs
     assert [(run.error, run.outputs.status) for run in (onnx, *others)] == [(None, "match")] * 4
     assert (onnx.bound, onnx.step.kernel_us) == ("unknown", 0)
-    assert others[2].kernels[0].name == "example::mlp"
+    assert any(call.name == "example::mlp" and call.kernel_us > 0 for call in others[2].calls)
 
 
 def test_a_backend_with_nothing_to_change_says_so():

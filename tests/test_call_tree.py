@@ -1,6 +1,5 @@
 """The call tree: its figures agree, they are the step's own, and findings do not depend on names."""
 
-import itertools
 import json
 import statistics
 from pathlib import Path
@@ -11,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diag
+from benchmarks.call_tree import stopwatch_errors
 from benchmarks.large_traces import many_devices
 from diag.analysis.steps.alignment import align
 from diag.analysis.timeline import shared_thread
@@ -211,42 +211,11 @@ def test_many_devices_on_one_thread_keep_their_figures(monkeypatch):
         assert (ours.operators[0].count, whole.operators[0].count) != (500, 500)
 
 
-PLANTED = """
-    import json, time, numpy as np, torch
-    torch.set_num_threads(1)
-    model, matrix, numbers = torch.nn.Linear(64, 64), torch.randn(640, 640), np.random.rand(600_000)
-    def count():
-        total = 0
-        for n in range(400):
-            total += len(str(7 ** (n + 400)))
-    def timed(ticks):
-        ticks.append(time.perf_counter())
-        model(torch.ones(64)); time.sleep(0.006)
-        ticks.append(time.perf_counter())
-        count()
-        ticks.append(time.perf_counter())
-        np.sort(numbers)
-        ticks.append(time.perf_counter())
-        matrix @ matrix
-        ticks.append(time.perf_counter())
-        rows.append(ticks + [torch.autograd._profiler_enabled()])
-    rows = []
-    for step in range(50):
-        timed([])
-    json.dump(rows, open("ticks.json", "w"))
-"""
-
-
 @pytest.mark.slow
-def test_a_planted_cost_agrees_with_its_own_stopwatch_in_the_traced_steps():
-    """A busy machine changes a line's pace between the passes, so the median of the lines is held to the bound."""
-    cli("run", "--traced", 12, "--out", "run", write("loop.py", PLANTED))
-    (run,) = diag.load("run").runs
-    traced = [row[:-1] for row in json.loads(Path("ticks.json").read_text()) if row[-1]][2:13]
-    stopwatch = np.median([[1e6 * (b - a) for a, b in itertools.pairwise(row)] for row in traced], axis=0)
-    errors = [abs(line_us(run, line) / us - 1) for line, us in zip((11, 13, 15, 17), stopwatch, strict=True)]
-    assert statistics.median(errors) < 0.1, errors
-    assert_one_set_of_figures(run)
+def test_a_scripts_sleeps_and_products_agree_with_their_own_stopwatches():
+    errors = stopwatch_errors(cli, Path(), ["short sleep", "long sleep", "product"])
+    assert statistics.median(map(abs, errors.values())) < 0.1, errors
+    assert_one_set_of_figures(diag.load("run").runs[0])
 
 
 RENAMED = """

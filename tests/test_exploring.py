@@ -60,7 +60,7 @@ def test_a_layer_and_a_line_open_into_their_operators_and_kernels(page):
     open_page(page, "timesformer_h100_shapes")
     page.locator('.flame button[data-layer^="TimesformerLayer"]').first.click()
     first = page.locator(".chosen-layer li").first
-    assert (first.locator("b").inner_text(), len(first.locator("div").inner_text()) > 9) == ("aten::softmax", True)
+    assert (first.locator("b").inner_text(), len(first.locator("div").inner_text()) > 9) == ("aten::_softmax", True)
     kernel = first.locator("div").inner_text()
     first.locator(".locate").click()
     assert kernel in page.locator(".selected").inner_text()

@@ -71,5 +71,5 @@ def test_elementwise_work_in_the_backward_pass_is_put_at_its_forward_line_and_ti
     """
     cli("run", "--stop", "--out", "run", write("train.py", script))
     assert only(diag.load("run").runs[0], "unfused-elementwise").line == 11
-    weights = json.loads(Path("run/runs/script/evidence.json").read_text())["denormal_weights"]
+    weights = json.loads(Path("run/runs/script/evidence.json").read_text())["hardware"]["denormal_weights"]
     assert [(weight["name"], weight["share"]) for weight in weights] == [("decayed.weight", 0.25)]

@@ -21,7 +21,7 @@ def apply_rules(data: RunData, *roles: Role) -> list[Remedy]:
             for verdict in rule.find(data) if rule.find else ():
                 if isinstance(verdict, Finding):
                     # Long steps can add more than a whole typical step. That is no part of one, and so no cost of it.
-                    if 0 < (verdict.amortized_us or 0) <= (run.time_us() or 0):
+                    if verdict.cost_us is None and 0 < (verdict.amortized_us or 0) <= (run.time_us() or 0):
                         verdict.cost_us = verdict.amortized_us
                     run.findings.append(verdict)
                 elif isinstance(verdict, Magnitude):

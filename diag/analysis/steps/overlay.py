@@ -12,14 +12,16 @@ from diag.analysis.steps.alignment import align
 from diag.analysis.steps.typical import FAR_LONGER, Steps
 from diag.analysis.timeline.device_view import DeviceView
 from diag.analysis.timeline.events import called_operators, layer_events, library_calls
-from diag.analysis.timeline.intervals import innermost, parents
+from diag.analysis.timeline.intervals import Intervals, innermost, parents
 from diag.trace import names
 from diag.trace.builder import Interner
 from diag.trace.names import LAUNCH_ROLES, OPERATOR_ROLES, Kind, Role
-from diag.trace.timeline import HostEvents, Ints, distinct
+from diag.trace.timeline import HostEvents, Ints, Mask, distinct, grouped
 
 _TRACER_NS = 20_000  # this much of any stretch between two events may be the tracer's own time
-_LEAST_KEPT = 0.02  # of that, so that no line vanishes
+TIGHT_RUNS = 100  # a short line that runs this often is nearly all tracer, and its long runs are the tracer's pauses
+_TIGHT_NS = 300  # of each stretch in such a line: about what a Python call takes under torch's own tracer
+_LEAST_KEPT = 0.02  # of doubtful time, so that no line vanishes
 _JITTER_NS = 1_000_000  # a gap that is this much longer, and FAR_LONGER too, holds work that the stacks never saw
 
 
@@ -55,7 +57,7 @@ class _Operators:
     event: Ints
     name: Ints
     top: Ints  # for each, the position of the called operator that it lies in
-    is_top: np.ndarray
+    is_top: Mask
 
 
 class _Pass:
@@ -129,8 +131,7 @@ class _Outline:
 
     first_piece: Ints  # of the gap after each anchor
     span: Ints
-    solid_ns: np.ndarray
-    doubtful_ns: np.ndarray  # may be the tracer's own time
+    tiers_ns: list[np.ndarray]  # each piece's time that is the program's own, that may be, and that is hardly
     anchor_span: Ints
 
     def laid_over(self, own: _Anchors, matches: Ints, spans: "_Spans") -> tuple[Ints, Ints]:
@@ -140,11 +141,13 @@ class _Outline:
         n_pieces = np.where(gap >= 0, np.append(np.diff(self.first_piece), 0)[gap], 0)
         row = np.repeat(np.arange(n_gaps), n_pieces)
         piece = np.arange(len(row)) + (self.first_piece[gap] - (np.cumsum(n_pieces) - n_pieces))[row]
-        solid, doubtful = (np.bincount(row, ns[piece], n_gaps) for ns in (self.solid_ns, self.doubtful_ns))
-        kept = np.clip((gap_ns - solid) / np.maximum(doubtful, 1), _LEAST_KEPT, 1)
-        is_known = gap_ns <= FAR_LONGER * (solid + doubtful) + _JITTER_NS
-        scale = np.where(is_known, gap_ns / np.maximum(solid + doubtful * kept, 1e-9), 1)
-        lengths = (self.solid_ns[piece] + self.doubtful_ns[piece] * kept[row]) * scale[row]
+        tiers = [ns[piece] for ns in self.tiers_ns]
+        solid, doubtful, tracers = (np.bincount(row, ns, n_gaps) for ns in tiers)
+        # The gap is filled from the surest time first.
+        lengths = tiers[0] + tiers[1] * np.clip((gap_ns - solid) / np.maximum(doubtful, 1), _LEAST_KEPT, 1)[row]
+        lengths += tiers[2] * np.clip((gap_ns - solid - doubtful) / np.maximum(tracers, 1), 0, 1)[row]
+        is_known = gap_ns <= FAR_LONGER * (solid + doubtful + tracers) + _JITTER_NS
+        lengths *= np.where(is_known, gap_ns / np.maximum(np.bincount(row, lengths, n_gaps), 1e-9), 1)[row]
         filled = np.bincount(row, lengths, n_gaps)
         starts = own.leave[row] + np.cumsum(lengths) - lengths - (np.cumsum(filled) - filled)[row]
         # In each gap: its anchor, its pieces, and what no piece accounts for.
@@ -183,6 +186,22 @@ class _Spans:
         # The last range of a line that repeats too often holds all further repeats, and the tracer's time for them.
         run = np.cumsum(np.diff(host.name[lines], prepend=-1) != 0)
         self._unmarked = view.covered(lines[np.bincount(run)[run] >= names.MAX_LINE_REPEATS])
+        tight = [
+            lines[rows]
+            for rows in grouped(host.name[lines]).values()
+            if len(rows) >= TIGHT_RUNS and np.median(host.end[lines[rows]] - host.start[lines[rows]]) < _TRACER_NS
+        ]
+        is_tight = np.isin(self._events, np.concatenate([lines[:0], *tight]))
+        self._join_consecutive_lines(host.role[self._events] == Role.LINE, is_tight)
+        self._tight = Intervals.of(self._start[is_tight], self._end[is_tight])
+
+    def _join_consecutive_lines(self, is_line: Mask, is_tight: Mask) -> None:
+        """The tracer's time between two lines of a function is not their caller's."""
+        by_parent = np.argsort(self._parent[:-1], kind="stable")
+        this, following = by_parent[:-1], by_parent[1:]
+        in_a_row = (self._parent[this] == self._parent[following]) & is_line[this] & is_line[following]
+        in_a_row &= (self._start[following] - self._end[this] < _TRACER_NS) | (is_tight[this] & is_tight[following])
+        self._end[this[in_a_row]] = self._start[following[in_a_row]]
 
     def outline(self, anchors: _Anchors) -> _Outline:
         first, past = np.searchsorted(self._edges, [anchors.enter[0], anchors.leave[-1]])
@@ -191,14 +210,16 @@ class _Spans:
         in_gap = edges[:-1] >= anchors.leave[gap]
         starts, lengths, gap = edges[:-1][in_gap], np.diff(edges)[in_gap], gap[in_gap]
         span = innermost(self._start, self._end, starts)
-        doubtful = np.where(self._unmarked.holds(starts), lengths, np.minimum(lengths, _TRACER_NS))
+        is_unmarked = self._unmarked.holds(starts)
+        is_tight = self._tight.holds(starts) & ~is_unmarked
+        solid = np.maximum(lengths - _TRACER_NS, 0) * ~(is_unmarked | is_tight)
+        doubtful = np.where(is_tight, np.minimum(lengths, _TIGHT_NS), lengths - solid)
         begins = (np.diff(span, prepend=-2) != 0) | (np.diff(gap, prepend=-1) != 0)
         piece = np.cumsum(begins) - 1
         return _Outline(
             first_piece=np.searchsorted(gap[begins], np.arange(len(anchors.token))),
             span=span[begins],
-            solid_ns=np.bincount(piece, lengths - doubtful),
-            doubtful_ns=np.bincount(piece, doubtful),
+            tiers_ns=[np.bincount(piece, ns) for ns in (solid, doubtful, lengths - solid - doubtful)],
             anchor_span=innermost(self._start, self._end, anchors.enter),
         )
 

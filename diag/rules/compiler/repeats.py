@@ -24,9 +24,16 @@ def repeated_compiles(rule: Rule, data: RunData, kind: SignalKind, verb: str) ->
             at,
             fix=fix,
             cause=cause,
+            cost_us=_in_the_typical_step(data, sum(took)) if times >= steps else None,
             amortized_us=sum(took) / steps if took and steps else None,
             per_step=times / steps if times and steps else None,
         )
+
+
+def _in_the_typical_step(data: RunData, took_us: float) -> float | None:
+    """These compiles' share of all that the traced steps spend compiling."""
+    all_us = sum(signal.took_us or 0 for signal in data.evidence.compiler.signals if signal.phase == Phase.TIMED)
+    return (data.run.step.host.compile_us * took_us / all_us or None) if data.run.step and all_us else None
 
 
 def _when(data: RunData, group: list[Signal], timed: int) -> str:

@@ -4,6 +4,7 @@ from diag.analysis.breakdown.call_tree import Node
 from diag.analysis.breakdown.gaps import LONG_GAP_NS, recurring_gaps
 from diag.analysis.breakdown.heavy_calls import HeavyCall
 from diag.analysis.prediction.forecast import Remedy
+from diag.analysis.steps.overlay import TIGHT_RUNS
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import HostLog
@@ -42,6 +43,8 @@ def find(data: RunData) -> Verdicts:
         work = data.tree.instants(call.nodes)
         yield Remedy("slow-line", "Fix the line", _WHEN_FIXED, work, may_warm_up=True, file=at.file, line=at.line)
         message = f"This line {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."
+        if activity is activities.PYTHON_LOOP and _has_other_loops(data, call):
+            message += " Other Python loops run in the step, and diag can only estimate each one's share of their time."
         yield RULE.finding(message, at, cost_us=call.us, per_step=call.runs, fix=activity.fix, cause=activity.cause)
     if data.stacks or len(data.steps.view.events(Role.FRAME)):
         return
@@ -61,6 +64,12 @@ def _plain_activity(data: RunData, call: HeavyCall) -> Activity:
     if data.tree.within(data.tree.role == Role.DATALOADER)[call.node]:
         return activities.LOADING
     return activities.PYTHON_LOOP if call.is_loop and call.runs >= TIGHT_LOOP_RUNS else activities.PLAIN_PYTHON
+
+
+def _has_other_loops(data: RunData, call: HeavyCall) -> bool:
+    tree, code = data.tree, data.user_code
+    has_operators = tree.inclusive(code.is_called_operator) > 0
+    return bool((code.is_line & ~call.nodes & ~has_operators & (tree.count >= TIGHT_RUNS)).any())
 
 
 def _has_parameters(data: RunData, loop: HeavyCall) -> bool:
