@@ -156,16 +156,16 @@ class Stall(Struct, kw_only=True):
     us: float = 1.0  # since the sample before it: a call that keeps the GIL puts the next one off
 
 
-class WorkerCall(Struct, frozen=True, kw_only=True):
-    """One of the user's lines in a DataLoader's worker. With no file, the library function that it calls."""
+class SampledCall(Struct, frozen=True, kw_only=True):
+    """One of the user's lines. With no file, the library function that it calls."""
 
-    function: str
+    function: str = ""
     file: str | None = None
     line: int | None = None
 
 
-class WorkerStack(Struct, kw_only=True):
-    calls: tuple[WorkerCall, ...]  # outermost first, and empty while the worker is not making a batch
+class SampledStack(Struct, kw_only=True):
+    calls: tuple[SampledCall, ...]  # outermost first, and empty while the worker is not making a batch
     us: float
 
 
@@ -205,7 +205,7 @@ class HostLog(Struct, kw_only=True):
     stalls: list[Stall] = []
     samples: list[Stall] = []  # taken now and then, whatever the step
     loaders: list[Loader] = []
-    worker_stacks: list[WorkerStack] = []
+    worker_stacks: list[SampledStack] = []
     wall_us: float = 0.0
     runnable_us: float | None = None  # the main thread was ready, and had no core
     other_thread: BusyThread | None = None

@@ -76,6 +76,8 @@ def _judge_slowdown(comparison: Comparison, runs: list[Run], limit: float) -> It
             yield Outcome.TRIPPED, f"{name} is {slowdown:.1%} slower{basis}, over the limit of {limit * 100:g}%"
         elif most > limit:
             yield Outcome.NOT_JUDGED, f"{name} measured {slowdown:+.1%}, and could be up to {most:.0%} slower"
+        elif job.all_kinds_slowdown > limit:
+            yield Outcome.NOT_JUDGED, f"{name} is under the limit, but the mix of kinds makes the mean step longer"
 
 
 def _judge_count(change: CountChange, limit: float) -> Iterator[Judgement]:

@@ -15,6 +15,8 @@ from benchmarks.large_traces import many_devices
 from diag.analysis.steps.alignment import align
 from diag.analysis.timeline import shared_thread
 from diag.diagnose.run import diagnose_run
+from diag.evidence import HostLog, Location, Stall
+from diag.results import Caller
 from diag.trace import names
 from tests.support.handmade import Trace, codes, evidence_with, only
 from tests.support.properties import assert_one_set_of_figures
@@ -189,12 +191,25 @@ def test_the_hot_spot_is_the_one_call_and_not_two_lines_in_its_loop():
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize(("operator", "is_hot"), [("aten::sort", True), ("aten::mm", False)])
-def test_an_operator_that_fills_the_layers_is_a_hot_spot_unless_it_is_their_product(operator, is_hot, on_gpu):
+@pytest.mark.parametrize(
+    ("operator", "is_hot"), [("aten::sort", True), ("aten::mm", False), ("aten::max_pool2d", False)]
+)
+def test_an_operator_that_fills_the_layers_is_a_hot_spot_unless_standard_layers_call_it(operator, is_hot, on_gpu):
     body = [("line", 3, [("operator", operator, 2000)]), ("operator", "aten::add", 90), ("operator", "aten::relu", 90)]
     run = diagnosed([("line", 1, [("layer", n, body) for n in range(4)])], on_gpu=on_gpu)
     assert [(f.code, f.line) for f in run.findings] == [("hot-spot", 3)] * is_hot
     assert "The largest parts" in str(diag.Results(runs=[run]))
+
+
+def test_without_stacks_sampled_lines_share_the_python_time_whoever_calls_them():
+    def at(line, step):
+        return Location(file="train.py", line=line, callers=(Caller("train.py", 20 + step % 3),))
+
+    samples = [Stall(step=step, at=at(line, step)) for step in range(12) for line in (5, 6)]
+    steps = Recorder(False).steps(*[[MODEL, ("python", 8000)]] * 3)
+    run = diagnose_run(evidence_with(device="CPU", host_log=HostLog(samples=samples)), steps)
+    assert_one_set_of_figures(run)
+    assert [(f.line, round(f.cost_us, -2)) for f in run.findings if f.code == "slow-line"] == [(5, 4000), (6, 4000)]
 
 
 def test_many_devices_on_one_thread_keep_their_figures(monkeypatch):
@@ -216,6 +231,7 @@ def test_a_scripts_sleeps_and_products_agree_with_their_own_stopwatches():
     errors = stopwatch_errors(cli, Path(), ["short sleep", "long sleep", "product"])
     assert statistics.median(map(abs, errors.values())) < 0.1, errors
     assert_one_set_of_figures(diag.load("run").runs[0])
+    assert json.loads(Path("run/runs/script/evidence.json").read_text())["tracing"]["event_cost_ns"] > 0
 
 
 RENAMED = """

@@ -9,7 +9,7 @@ import diag
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.run import diagnose_run
 from diag.gates import Gates, exit_status, judge
-from tests.support.handmade import Trace, evidence_with
+from tests.support.handmade import Trace, evidence_with, gpu_bound
 
 GPU = {"deviceProperties": [{"id": 0, "name": "NVIDIA A100"}]}
 
@@ -73,6 +73,45 @@ def test_a_noisy_run_neither_passes_nor_trips(spread, slower, expected):
         diagnose_run(evidence_with(name, rounds_us=[us * by for us in rounds]), None)
         for name, by in (("a", 1), ("b", slower))
     ]
+    results = new_results("compare", "", runs)
+    add_comparison(results, *runs, same_command=False)
+    assert status(results) == expected
+
+
+def test_steps_that_differ_in_a_fixed_pattern_are_no_noise():
+    pattern = [1000, 1000, 1000, 1000, 5000] * 8
+    assert status(diag.compare(trace("a.json", pattern), trace("b.json", pattern))) == 0
+    assert status(diag.compare("a.json", trace("c.json", [int(1.2 * us) for us in pattern]))) == 1
+
+
+def test_recompiles_after_a_steady_step_are_the_jobs_own():
+    made, start = Trace(**GPU), 0
+    for step in range(20):
+        length = 9000 if step % 5 == 3 else 1000
+        made.step(step, start, length).host("aten::mm", start, 20).kernel(start + 2, start + 10, 500, "gemm")
+        if length > 1000:
+            made.range("compile (dynamo_timed)", start + 600, 8000)
+        start += length
+    assert status(diag.compare(trace("a.json"), made.write(Path("b.json")))) == 1
+
+
+@pytest.mark.parametrize(("train_us", "eval_us", "evaluations", "expected"), [(1300, 100, 30, 1), (1000, 100, 4, 0)])
+def test_each_kind_of_step_is_judged(train_us, eval_us, evaluations, expected):
+    def run(name, train_us, eval_us, evaluations):
+        kinds = ["train"] * 30 + ["eval"] * evaluations
+        rounds = [train_us if kind == "train" else eval_us for kind in kinds]
+        counts = {"train": 30, "eval": evaluations}
+        evidence = evidence_with(
+            name,
+            device="GPU",
+            rounds_us=rounds,
+            round_kinds=kinds,
+            kind_counts=counts,
+            traced_kinds=["train", "eval"] * 3,
+        )
+        return diagnose_run(evidence, gpu_bound().steps())
+
+    runs = [run("a", 1000, 100, 4), run("b", train_us, eval_us, evaluations)]
     results = new_results("compare", "", runs)
     add_comparison(results, *runs, same_command=False)
     assert status(results) == expected

@@ -53,8 +53,10 @@ def add_comparison(
             comparison.warnings += warnings
             if not comparison.unlike:
                 comparison.new_findings, comparison.gone_findings = _only_in(*pair[::-1]), _only_in(*pair)
-            if pair is pairs[0]:
-                add_job_time(comparison, baseline, candidate, paired)
+            add_job_time(comparison, *pair, paired)
+            if comparison.job and (baseline.step_kind or candidate.step_kind):
+                before_us, after_us = (run.mean_of_all_kinds_us() or 1 for run in (baseline, candidate))
+                comparison.job.all_kinds_slowdown = after_us / before_us - 1
             results.comparisons.append(comparison)
             _judge_kernels(comparison, baseline, candidate, same_command)
 
@@ -65,6 +67,10 @@ def _only_in(run: Run, other: Run) -> list[Finding]:
     unchecked = {code for spot in other.blind_spots for code in spot.codes}
 
     def is_still_there(finding: Finding) -> bool:
+        if finding.file and any(
+            (f.code, f.file, f.line) == (finding.code, finding.file, finding.line) for f in other.findings
+        ):
+            return True
         if finding.source and other.has(finding.code):
             return any(transfer.source == finding.source for transfer in other.transfers)
         return other.magnitudes.get(finding.code, 0) > GONE_BELOW * run.magnitudes.get(finding.code, math.inf)

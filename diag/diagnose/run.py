@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from diag.analysis.breakdown.cuda_graphs import graph_coverage
 from diag.analysis.breakdown.layers import contents_of
 from diag.analysis.breakdown.operators.calls import OperatorCalls
+from diag.analysis.breakdown.sampled_calls import add_loader_workers, add_sampled_lines
 from diag.analysis.breakdown.step_timeline import step_timelines
 from diag.analysis.breakdown.transfers import at_their_own_lines, counts, transfers
 from diag.analysis.breakdown.tree_builder import build_tree
@@ -28,6 +29,7 @@ from diag.results import CudaGraphs, GraphRegion, Run, Timing
 from diag.rules.accepting import accept_in
 from diag.rules.apply import apply_rules, spans_of
 from diag.rules.catalogue import CATALOGUE
+from diag.rules.host.samples import as_stacks
 from diag.rules.rule import Role as FindingRole
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
@@ -95,8 +97,10 @@ def _diagnose(
     data = RunData(evidence, run, CATALOGUE, stacks=stacks, eager=eager)
     if steps:
         steps = _measure(run, evidence, steps, stacks)
-        workers = evidence.host_log.worker_stacks if evidence.host_log else []
-        data.call_tree = build_tree(steps, evidence.code.functions, workers)
+        data.call_tree = build_tree(steps, evidence.code.functions)
+        if log := evidence.host_log:
+            add_sampled_lines(data.tree, [] if stacks else as_stacks(log.samples))
+            add_loader_workers(data.tree, log.worker_stacks)
         data.operator_calls = OperatorCalls.of(data.tree)
         add_views(run, evidence, data.tree, data.calls, stacks, is_brief)
     _count(run, evidence, steps, stacks)

@@ -40,6 +40,6 @@ def add_views(
     run.fused_kernels = fused_kernels(run.kernels, calls, evidence.compiler.fused_kernels)
     if not run.simulated:
         run.gaps, run.collectives = longest_gaps(steps), by_collective(steps, collective_calls(steps))
-    run.memory = memory_of(stacks or steps, evidence.memory_log.memory)
+    run.memory = memory_of(stacks or steps, evidence.memory_log.memory, steps.wall_us)
     if not evidence.is_live:
         run.peak_memory_bytes = peak_bytes(view)

@@ -12,7 +12,8 @@ from diag.units import duration, kernel_label
 MAX_DEPTH = 12
 NARROWEST = 0.4  # percent
 _WRAPS = 0.97  # of a call's time: with that much in one child, the flame graph shows only the child
-_OPENED_ABOVE, _NAMED_ABOVE, _MAX_PARTS = 0.5, 0.05, 4  # shares of the step
+_OPENED_ABOVE, _OPENS_INTO, _NAMED_ABOVE = 0.5, 0.15, 0.05  # shares of the step
+_MOSTLY, _MAX_PARTS = 0.75, 4
 
 
 @dataclass
@@ -31,6 +32,8 @@ def folded_name(layer: str) -> str:
 
 
 def _label(call: Call) -> str:
+    if call.kind == "range" and "DataLoader" in call.name:
+        return "the DataLoader"
     return f"{PurePath(call.file).name}:{call.line}" if call.file else kernel_label(call.name)
 
 
@@ -67,21 +70,39 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
     calls, children = run.calls, _children(run)
     if not (calls and calls[0].total_us):
         return []
-    parts, own, placed = {"": [0]}, {}, [finding for finding in run.findings if finding.file]
+    named = {(found.file, found.line): found.impact_us() for found in run.findings if found.file}
+    shares, waiting = defaultdict[str, float](float), [("code outside any recorded call", [0])]
 
     def share(numbers: list[int]) -> float:
         return sum(calls[number].total_us for number in numbers) / calls[0].total_us
 
-    while share(parts[name := max(parts, key=lambda name: share(parts[name]))]) > _OPENED_ABOVE:
-        inner = [child for number in parts[name] for child in children[number]]
-        call = calls[parts[name][0]]
-        is_named = any((f.file, f.line) == (call.file, call.line) and f.impact_us() > call.total_us / 2 for f in placed)
-        is_leaf = is_named or call.kind == "operator" or share(inner) < share(parts[name]) / 2
-        if not inner or (name and is_leaf):
-            break
-        own[f"{name} itself" if name else "code outside any recorded call"] = share(parts.pop(name)) - share(inner)
-        for child in inner:
-            label = folded_name(calls[child].name) if calls[child].kind == "layer" else _label(calls[child])
-            parts.setdefault("the numbered layers" if label == "*" else label, []).append(child)
-    shares = own | {name: share(numbers) for name, numbers in parts.items() if name}
+    while waiting:
+        name, numbers = waiting.pop()
+        call, inner = calls[numbers[0]], defaultdict(list)
+        for child in (child for number in numbers for child in children[number]):
+            inner[_part_name(calls, children, child)].append(child)
+        is_named = named.get((call.file or "", call.line), 0) > _MOSTLY * call.total_us
+        is_large = share(numbers) > _OPENED_ABOVE and call.kind != "operator" and not is_named
+        if call.parent is None or (is_large and max(map(share, inner.values()), default=0) > _OPENS_INTO):
+            waiting += inner.items()
+            shares[name if call.parent is None else f"{_label(call)} itself"] += share(numbers) - sum(
+                map(share, inner.values())
+            )
+        else:
+            shares[name] += share(numbers)
     return [pair for pair in sorted(shares.items(), key=lambda pair: -pair[1])[:_MAX_PARTS] if pair[1] >= _NAMED_ABOVE]
+
+
+def _part_name(calls: list[Call], children: dict[int | None, list[int]], number: int) -> str:
+    """A line or a library's function is named by what it mostly runs, where that is one thing."""
+    call = inner = calls[number]
+    while inner.kind in ("line", "function") or inner.name == "forward":
+        below = [calls[child] for child in children[number]]
+        if sum(each.total_us for each in below if each.kind == "backward") > _MOSTLY * call.total_us:
+            return f"the backward pass at {_label(call)}" if call.file else "the backward pass"
+        if not below or below[0].total_us <= _MOSTLY * call.total_us:
+            return _label(call)
+        number, inner = children[number][0], below[0]
+    name = folded_name(inner.name) if inner.kind == "layer" else _label(inner)
+    name = "the numbered layers" if name == "*" else name
+    return f"{name} at {_label(call)}" if call.file else name

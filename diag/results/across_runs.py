@@ -36,6 +36,7 @@ class JobTime(Struct, kw_only=True):
     baseline_us: float
     delta_us: float
     ci_us: tuple[float, float] | None
+    all_kinds_slowdown: float = 0.0  # of the mean over every kind of step, each as often as it came
 
 
 class Comparison(Struct, kw_only=True):

@@ -152,12 +152,12 @@ class Run(Struct, kw_only=True):
         return self.timing.rounds_us if self.timing else self.traced.typical_us if self.traced else []
 
     def job_samples_us(self) -> list[float]:
-        """The same with the long steps, and with steps of every kind."""
-        if self.step_kind and (
-            rounds := [us for kind in self.step_kinds if kind.timing for us in kind.timing.rounds_us]
-        ):
-            return rounds
+        """The same with the long steps."""
         return self.traced.steady_us if self.traced and self.traced.steady_us and not self.timing else self.samples_us()
+
+    def mean_of_all_kinds_us(self) -> float | None:
+        kinds = self.step_kinds if self.step_kind else []
+        return sum(k.count * k.wall_us for k in kinds) / sum(k.count for k in kinds) if kinds else self.time_us()
 
     def of_kind(self, kind: StepKind) -> "Run":
         """One kind of step, as a run of its own."""

@@ -127,7 +127,7 @@ class Call(Struct, kw_only=True):
     self_us: float
     host_us: float  # of the host's thread, whether or not a GPU is busy meanwhile
     kernel_us: float
-    in_worker: bool = False  # it runs in a DataLoader's worker, and its time is its share of the step's wait
+    is_sampled: bool = False  # its time is a share by samples, as of the wait for a DataLoader's workers
 
 
 class Row(Struct, kw_only=True):

@@ -34,6 +34,7 @@ class Effect(Flag):
     ALL_HOST_TIME = auto()  # by an amount that one run may not show
     UNEVEN_STEPS = auto()
     WRONG_TIMING = auto()
+    COMPILING = auto()
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,10 @@ MPS_OPERATOR = re.compile(r"^aten::(_?mps_\w+|\w+_(for_)?mps|linear_backward|mat
 DENSE_PRODUCT_OP = re.compile(
     r"mm(_|$)|mv$|matmul|einsum|tensordot|linear(?!\dd)|conv(?!ert)|gemm|attention|attn|lstm|gru|rnn|_transformer_|moe|fwd$|bwd$"
 )
+# What torch.nn's layers, activations and losses call.
+LAYER_OP = re.compile(
+    r"^aten::\w*(linear|conv|attention|pool|norm|dropout|softmax|embedding|upsample|_loss|entropy|[er]lu|tanh|sigmoid|swish)"
+)
 LOSS = re.compile(r"_loss|Loss\w*Backward|cross_entropy")
 ACCUMULATES = re.compile(r"AccumulateGrad$")
 EMBEDDING = re.compile(r"^aten::embedding(_bag)?$")

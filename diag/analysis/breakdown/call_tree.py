@@ -52,7 +52,7 @@ class CallTree:
     name: Ints
     role: Ints  # of its host events, or -1
     origin: Ints  # for a backward node, the forward operator that it differentiates, or -1
-    in_worker: Mask
+    is_sampled: Mask  # known from samples of a stack, and so without events or a count
     count: Floats
     host_us: Floats
     kernel_us: Floats

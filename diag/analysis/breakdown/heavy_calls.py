@@ -107,7 +107,7 @@ class UserCode:
         """Each line, wherever it is called from, and the lines of each loop together."""
         tree = self.tree
         totals, own = tree.inclusive(weights, self._stops), self.of_line(weights)
-        lines = np.flatnonzero(self.is_line & ((tree.count > 0) | tree.in_worker))
+        lines = np.flatnonzero(self.is_line & ((tree.count > 0) | tree.is_sampled))
         repeated = lines[tree.count[lines] >= _IN_A_LOOP * np.maximum(tree.count[self._caller[lines]], 1)]
         runs_model = np.isin(self._function[repeated], self._function[repeated[self.calls_framework[repeated]]])
         for is_loop, nodes, key in ((False, lines, tree.name), (True, repeated[~runs_model], self._function)):

@@ -34,8 +34,8 @@ def peak_bytes(view: DeviceView) -> int | None:
     return peak if peak > 0 and view.is_asynchronous else None
 
 
-def memory_of(steps: Steps, counted: Memory | None) -> Memory | None:
-    """Adds to what a live run counted of its parameters, gradients and optimizer."""
+def memory_of(steps: Steps, counted: Memory | None, step_us: float) -> Memory | None:
+    """Adds to what a live run counted. These steps may be slowed by stacks, so the curve is fitted to `step_us`."""
     view, events = steps.view, allocations_of(steps.view)
     blocks = np.flatnonzero(events.n_bytes > 0)
     if not len(blocks):
@@ -56,7 +56,10 @@ def memory_of(steps: Steps, counted: Memory | None) -> Memory | None:
     at = _peak(born, freed, size)[0]
     began, ended = steps.typical.marker_start[step.max()], steps.typical.marker_end[step.max()]
     times = np.sort(np.append(np.linspace(began, ended, CURVE_POINTS).astype(np.int64), max(at, began))).tolist()
-    memory.over_step = [(float(t - began) / 1e3, int(size[(born <= t) & (freed > t)].sum())) for t in times]
+    memory.over_step = [
+        (float((t - began) / max(ended - began, 1) * step_us), int(size[(born <= t) & (freed > t)].sum()))
+        for t in times
+    ]
     held = (born <= at) & (freed > at)
     makers = _events_at(view, born[held], thread[held])
     makers, sizes = makers[makers >= 0], size[held][makers >= 0].tolist()

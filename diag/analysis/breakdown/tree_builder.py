@@ -1,7 +1,5 @@
 """Builds the call tree from as much as a trace holds."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from diag.analysis.breakdown.call_tree import CallTree, Node, Segments
@@ -9,7 +7,6 @@ from diag.analysis.breakdown.operators.formulas import has_formula
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.events import called_operators, forward_origins, layer_events, library_calls, user_events
 from diag.analysis.timeline.intervals import Intervals, innermost
-from diag.evidence import WorkerStack
 from diag.trace import names
 from diag.trace.names import LAUNCH_ROLES, Role
 from diag.trace.timeline import Ints, Mask, distinct, grouped
@@ -18,7 +15,7 @@ _ENGINE_NS = 100_000  # autograd's engine takes less than this between two nodes
 _RANGE_ROLES = (Role.DATALOADER, Role.REGION, Role.GUARD, Role.OPAQUE, Role.COMPILE, Role.OWN_SYNC)
 
 
-def build_tree(steps: Steps, functions: dict[str, str], worker_stacks: Sequence[WorkerStack] = ()) -> CallTree:
+def build_tree(steps: Steps, functions: dict[str, str]) -> CallTree:
     view, host, n_steps = steps.view, steps.view.host, len(steps.typical)
     events, kind, is_called = _tree_events(steps)
     parent = _position(events, view.parents(events))
@@ -68,7 +65,7 @@ def build_tree(steps: Steps, functions: dict[str, str], worker_stacks: Sequence[
     count = per_step(node[:-1][begun]) + per_step(op_node[is_ours])
     count[0] = 1
     launching = launcher[is_launched][np.unique(ops.launch[is_launched], return_index=True)[1]]
-    tree = CallTree(
+    return CallTree(
         steps=steps,
         names=[*view.timeline.names, "step"],
         functions=dict(functions),
@@ -78,7 +75,7 @@ def build_tree(steps: Steps, functions: dict[str, str], worker_stacks: Sequence[
         name=column(len(view.timeline.names), host.name[events[first]], ops.name[first_op]),
         role=column(-1, host.role[events[first]], -1),
         origin=column(-1, np.where(origin[first] >= 0, node[origin[first]], -1), -1),
-        in_worker=np.zeros(size, dtype=bool),
+        is_sampled=np.zeros(size, dtype=bool),
         count=count,
         host_us=host_us,
         kernel_us=kernel_us / 1e3,
@@ -91,7 +88,6 @@ def build_tree(steps: Steps, functions: dict[str, str], worker_stacks: Sequence[
         op_event=np.append(events, -1)[launcher],
         op_node=op_node,
     )
-    return _with_workers(tree, worker_stacks) if worker_stacks else tree
 
 
 def _position(events: Ints, found: Ints) -> Ints:
@@ -178,41 +174,7 @@ def _device_shares(steps: Steps) -> tuple[Ints, Intervals]:
     """What each operation adds to the device's busy time, with the wait in its queue, and all of that time."""
     ops, gaps = steps.view.ops, steps.attribution.gaps
     begins = np.maximum(ops.start, np.append(0, np.maximum.accumulate(ops.end))[:-1])
-    begins[gaps.op[gaps.queued]] = gaps.start[gaps.queued]
-    begins = np.minimum(begins, ops.end)
-    in_steps = Intervals.of(steps.typical.start, steps.typical.end)
-    return in_steps.within(begins, ops.end), Intervals.of(begins, ops.end)
-
-
-def _with_workers(tree: CallTree, stacks: Sequence[WorkerStack]) -> CallTree:
-    """The step's wait for a DataLoader is shared among the calls in which its workers were sampled."""
-    waits = np.flatnonzero(tree.named(names.WORKER_LOADER))
-    if not len(waits):
-        return tree
-    loader, all_us = int(waits[tree.host_us[waits].argmax()]), sum(stack.us for stack in stacks)
-    nodes: dict[tuple[object, ...], int] = {(): loader}
-    rows: list[tuple[int, int, int, int]] = []
-    shares = np.zeros(sum(len(stack.calls) for stack in stacks))
-    for stack in (stack for stack in stacks if stack.calls):
-        for depth, call in enumerate(stack.calls, 1):
-            if stack.calls[:depth] not in nodes:
-                nodes[stack.calls[:depth]] = len(tree) + len(rows)
-                text = names.line_name(call.file, call.line or 0) if call.file else call.function
-                tree.names += [text] * (text not in tree.names)
-                tree.functions[f"{call.file}:{call.line}"] = call.function
-                kind = Node.LINE if call.file else Node.FUNCTION
-                rows.append((nodes[stack.calls[: depth - 1]], tree.depth[loader] + depth, kind, tree.names.index(text)))
-        shares[nodes[stack.calls] - len(tree)] += stack.us / all_us
-    shares = shares[: len(rows)]
-    added: dict[str, np.ndarray] = dict(
-        zip(("parent", "depth", "kind", "name"), np.array(rows, dtype=np.int64).reshape(-1, 4).T, strict=True)
-    )
-    added |= {column: np.full(len(rows), -1) for column in ("role", "origin")}
-    added |= {column: np.zeros(len(rows)) for column in ("count", "kernel_us", "launches")}
-    added["in_worker"] = np.ones(len(rows), dtype=bool)
-    for column in ("host_us", "step_us"):
-        added[column] = shares * getattr(tree, column)[loader]
-        getattr(tree, column)[loader] *= 1 - shares.sum()
-    for column, values in added.items():
-        setattr(tree, column, np.append(getattr(tree, column), values))
-    return tree
+    begins, in_steps = np.minimum(begins, ops.end), Intervals.of(steps.typical.start, steps.typical.end)
+    shares, queued = in_steps.within(begins, ops.end), Intervals(gaps.start[gaps.queued], gaps.end[gaps.queued])
+    shares[gaps.op[gaps.queued]] += in_steps.within(queued.starts, queued.ends)
+    return shares, Intervals.of(begins, ops.end) | queued

@@ -31,7 +31,7 @@ def as_calls(tree: CallTree, limit: int) -> list[Call]:
             self_us=float(self_us[node]),
             host_us=float(host_us[node]),
             kernel_us=float(kernel_us[node]),
-            in_worker=bool(tree.in_worker[node]),
+            is_sampled=bool(tree.is_sampled[node]),
         )
         for node, parent in zip(kept.tolist(), np.searchsorted(kept, tree.parent[kept]).tolist(), strict=True)
     ]

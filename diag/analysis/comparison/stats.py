@@ -10,6 +10,7 @@ from diag.results import SAME_WITHIN, Verdict
 
 ROOM_FOR_A_DIFFERENCE = 0.10
 _LONG_STEP = 2  # times the median; noise stays under this
+_LONGEST_PERIOD, _PERIODIC_WITHIN = 128, 0.05  # of the variance; chance leaves far more unexplained
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)  # from one degree of freedom up
 
 
@@ -80,13 +81,26 @@ def difference_of_jobs(baseline: Sequence[float], candidate: Sequence[float], pa
     a, delta = statistics.fmean(baseline), statistics.fmean(candidate) - statistics.fmean(baseline)
     if min(len(baseline), len(candidate)) < 2:
         return Difference(a, delta, None)
+    baseline, candidate = map(_whole_periods, (baseline, candidate))
+    paired, shift = paired and len(baseline) == len(candidate), statistics.fmean(candidate) - statistics.fmean(baseline)
     medians = ((side, statistics.median(side)) for side in (baseline, candidate))
     usual = [[us if us < _LONG_STEP * median else median for us in side] for side, median in medians]
     margin = mean_margin(list(map(operator.sub, *usual))) if paired else math.hypot(*map(mean_margin, usual))
     (a_less, a_more), (b_less, b_more) = map(_doubt_of_long_steps, (baseline, candidate), usual)
-    return Difference(
-        a, delta, (delta - math.hypot(margin, b_less, a_more), delta + math.hypot(margin, b_more, a_less))
-    )
+    low, high = shift - math.hypot(margin, b_less, a_more), shift + math.hypot(margin, b_more, a_less)
+    return Difference(a, delta, (min(low, delta), max(high, delta)))
+
+
+def _whole_periods(steps: Sequence[float]) -> Sequence[float]:
+    """Steps that differ in a fixed pattern, as with gradient accumulation, are no noise. Each round is a sample."""
+    variance = statistics.pvariance(steps)
+    for period in range(2, min(len(steps) // 3, _LONGEST_PERIOD) + 1):
+        unexplained = statistics.fmean((a - b) ** 2 for a, b in zip(steps, steps[period:], strict=False)) / 2
+        if unexplained < _PERIODIC_WITHIN * variance:
+            return [
+                statistics.fmean(steps[first : first + period]) for first in range(0, len(steps) - period + 1, period)
+            ]
+    return steps
 
 
 def _doubt_of_long_steps(steps: Sequence[float], usual: Sequence[float]) -> tuple[float, float]:

@@ -99,7 +99,7 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
 def _with_less_device_work(remedy: Remedy, steps: Steps, program: Program | None, now_us: float) -> Prediction:
     assert remedy.saves_us
     gains_us = [_felt_us(steps, program, us) if program and not remedy.frees_host else us for us in remedy.saves_us]
-    high_us, low_us = (max(now_us - gain_us, 0.0) for gain_us in gains_us)
+    high_us, low_us = (now_us * max(1 - gain_us / steps.wall_us, 0.0) for gain_us in gains_us)
     then_us = (low_us + high_us) / 2
     return _prediction(remedy, now_us, then_us, low_us * (1 - SAME_WITHIN), high_us * (1 + SAME_WITHIN))
 

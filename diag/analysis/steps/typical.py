@@ -140,9 +140,18 @@ class Steps:
             steps_from=self.windows.origin,
             is_steps=self.windows.is_steps,
             typical_us=walls.tolist(),
-            steady_us=((self.windows.end - self.windows.start)[self.is_steady][:_MAX_SAVED_STEPS] / 1e3).tolist(),
+            steady_us=self._job_steps_us()[:_MAX_SAVED_STEPS],
             repeats=self.windows.repeats,
         )
+
+    def _job_steps_us(self) -> list[float]:
+        """Compiling that comes back after a steady step is the job's own."""
+        windows, classes = self.windows, self.attribution.host_thread
+        compiles = classes["compile"].within(windows.start, windows.end) > classes["profiler"].within(
+            windows.start, windows.end
+        )
+        recompiles = self.is_warm_up & compiles & np.maximum.accumulate(self.is_steady)
+        return ((windows.end - windows.start)[self.is_steady | recompiles] / 1e3).tolist()
 
     def _share_margins(self) -> dict[str, float]:
         """For each part and class of host work, the 95% margin of its mean share of a step."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from diag.recording.hooks.kineto import operators_unrecorded
 from diag.recording.hooks.torch_internals import unseen_by_modes
 from diag.recording.instruments.accelerator import is_asynchronous
 
@@ -23,17 +24,22 @@ class Calibration:
             on_host, on_device = torch.zeros(2, 2, device="cpu"), torch.zeros(2, 2, device=device)
         self._operators = lambda: (on_host.t(), on_host.add_(on_host), on_host.view(-1))
         self._launch = lambda: on_device.add_(on_device)
-        self._plain_ns = self._times_ns()
+        with unseen_by_modes():
+            self._plain_launch_ns = self._launch_ns()
 
     def costs_ns(self) -> tuple[float, float]:
-        """Call it while the profiler runs."""
-        operators_ns, launch_ns = self._times_ns()
-        event_ns = max(operators_ns - self._plain_ns[0], 0) / _EVENTS_PER_CALL
-        return event_ns, max(launch_ns - self._plain_ns[1] - event_ns, 0)
-
-    def _times_ns(self) -> tuple[float, float]:
+        """Call it while the profiler runs. The two sides take turns, since a machine's pace can change twofold."""
+        recorded_ns, plain_ns = [], []
         with unseen_by_modes():
-            return _least_ns(self._operators), _least_ns(self._launch) if is_asynchronous(self._device) else 0.0
+            for _ in range(_REPEATS):
+                recorded_ns.append(_each_ns(self._operators))
+                with operators_unrecorded():
+                    plain_ns.append(_each_ns(self._operators))
+            event_ns = max(min(recorded_ns) - min(plain_ns), 0) / _EVENTS_PER_CALL
+            return event_ns, max(self._launch_ns() - self._plain_launch_ns - event_ns, 0)
+
+    def _launch_ns(self) -> float:
+        return min(_each_ns(self._launch) for _ in range(_REPEATS)) if is_asynchronous(self._device) else 0.0
 
 
 def launch_spare_kernels(devices: list[torch.device]) -> None:
@@ -44,11 +50,8 @@ def launch_spare_kernels(devices: list[torch.device]) -> None:
                 spare.fill_(1)
 
 
-def _least_ns(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_REPEATS):
-        began = time.perf_counter_ns()
-        for _ in range(_CALLS):
-            work()
-        times.append((time.perf_counter_ns() - began) / _CALLS)
-    return min(times)
+def _each_ns(work: Callable[[], object]) -> float:
+    began = time.perf_counter_ns()
+    for _ in range(_CALLS):
+        work()
+    return (time.perf_counter_ns() - began) / _CALLS

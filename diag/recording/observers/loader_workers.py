@@ -7,18 +7,16 @@ import _thread
 import mmap
 import os
 import signal
-import sys
 import time
-import traceback
 from collections import Counter
 from contextlib import suppress
 from multiprocessing.util import register_after_fork
-from types import FrameType
 
 import msgspec
 
-from diag.evidence import WorkerCall, WorkerStack
+from diag.evidence import SampledCall, SampledStack
 from diag.recording import locations
+from diag.recording.observers.other_threads import Stack, stacks_now
 
 _SLOTS, _SLOT_BYTES = 64, 65536  # a worker writes to the slot of its process id
 _IDLE, _SAMPLING, _OVER = range(3)
@@ -41,14 +39,14 @@ class WorkerSampler:
         if os.getpid() == self._process:
             self._shared[0] = _OVER
 
-    def stacks(self) -> list[WorkerStack]:
-        totals = Counter[tuple[WorkerCall, ...]]()
+    def stacks(self) -> list[SampledStack]:
+        totals = Counter[tuple[SampledCall, ...]]()
         for start in range(1, len(self._shared), _SLOT_BYTES):
             with suppress(ValueError):  # the slot is empty, or is being written
                 text = self._shared[start : self._shared.find(b"\0", start)]
-                for stack in msgspec.json.decode(text, type=list[WorkerStack]):
+                for stack in msgspec.json.decode(text, type=list[SampledStack]):
                     totals[stack.calls] += stack.us  # type: ignore[assignment]
-        return [WorkerStack(calls=calls, us=us) for calls, us in totals.items()]
+        return [SampledStack(calls=calls, us=us) for calls, us in totals.items()]
 
     def _start_in_worker(self) -> None:
         if self.is_forking_workers:
@@ -56,35 +54,34 @@ class WorkerSampler:
             _thread.start_new_thread(self._sample, (_thread.get_ident(),))
 
     def _sample(self, thread: int) -> None:
-        totals, sampled_s, saved_s = Counter[tuple[WorkerCall, ...]](), time.perf_counter(), 0.0
+        totals, sampled_s, saved_s = Counter[tuple[SampledCall, ...]](), time.perf_counter(), 0.0
         with suppress(Exception):  # nothing here may reach the worker
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while (state := self._shared[0]) != _OVER:
                 time.sleep(_SAMPLE_EVERY_S if state == _SAMPLING else _IDLE_EVERY_S)
                 before_s, sampled_s = sampled_s, time.perf_counter()
                 if state == _SAMPLING:
-                    totals[_calls(sys._current_frames()[thread])] += round((sampled_s - before_s) * 1e6)
+                    totals[_calls(stacks_now()[thread])] += round((sampled_s - before_s) * 1e6)
                     if sampled_s - saved_s > _SAVE_EVERY_S:
                         saved_s = sampled_s
                         self._save(totals)
 
-    def _save(self, totals: Counter[tuple[WorkerCall, ...]]) -> None:
+    def _save(self, totals: Counter[tuple[SampledCall, ...]]) -> None:
         largest = dict(totals.most_common(_MAX_STACKS))
         largest[()] = totals.total() - sum(us for calls, us in largest.items() if calls)
-        text = msgspec.json.encode([WorkerStack(calls=calls, us=us) for calls, us in largest.items()]) + b"\0"
+        text = msgspec.json.encode([SampledStack(calls=calls, us=us) for calls, us in largest.items()]) + b"\0"
         if len(text) <= _SLOT_BYTES:
             start = 1 + os.getpid() % _SLOTS * _SLOT_BYTES
             self._shared[start : start + len(text)] = text
 
 
-def _calls(frame: FrameType) -> tuple[WorkerCall, ...]:
+def _calls(frames: Stack) -> tuple[SampledCall, ...]:
     """Below torch's fetcher: the user's lines, and the first library function under the fetcher and each of them."""
-    frames = [(each.f_code, line) for each, line in traceback.walk_stack(frame)]
     fetcher = next((n for n, (code, _) in enumerate(frames) if code.co_filename.endswith(_FETCHER)), 0)
-    calls: list[WorkerCall] = []
+    calls: list[SampledCall] = []
     for code, line in reversed(frames[:fetcher]):
         if locations.is_users(code.co_filename):
-            calls.append(WorkerCall(function=locations.function_name(code), file=code.co_filename, line=line))
+            calls.append(SampledCall(function=locations.function_name(code), file=code.co_filename, line=line))
         elif not calls or calls[-1].file:
-            calls.append(WorkerCall(function=locations.library_function(code)))
+            calls.append(SampledCall(function=locations.library_function(code)))
     return tuple(calls[:_MAX_DEPTH])

@@ -15,6 +15,7 @@ from diag.results import Finding, Prediction, Results, Run
 from diag.units import count, duration, plural
 
 MAX_IN_MARKDOWN = 8
+_NEAR_FLOOR = 0.9  # a fix that can go lower changes the kernels, and the floor says nothing of it
 _MAX_CALLERS = 3
 _NEGLIGIBLE_US = 0.05
 
@@ -68,6 +69,13 @@ def _facts(finding: Finding, run: Run) -> str:
         facts.append(f"in {finding.step_kind} steps")
     if finding.cost_us is not None and finding.cost_us < _NEGLIGIBLE_US:
         facts.append("costs no time here")
+    elif (
+        finding.cost_us is not None
+        and run.step
+        and run.step.approximate
+        and not (finding.amortized_us or run.step_kind)
+    ):
+        facts.append(f"costs {duration(finding.cost_us)} of a traced step of {duration(run.step.wall_us)}")
     elif finding.cost_us is not None:
         facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} per step")
     elif finding.amortized_us:
@@ -85,7 +93,7 @@ def _outlook(run: Run) -> Iterator[Block]:
         change for p in run.predictions if (change := p.change.removesuffix("-model")) not in helping
     ):
         lines.append(f"No gain is expected from changes to: {', '.join(useless)}.")
-    if run.predictions and run.floor_us:
+    if run.predictions and run.floor_us and all(each.range_us[0] > _NEAR_FLOOR * run.floor_us for each in useful):
         lines.append(f"With its kernels as they are, the step cannot go below {duration(run.floor_us)}.")
     if run.prediction_note:
         lines.append(run.prediction_note)

@@ -15,7 +15,7 @@ RULE = Rule(
     "One that happens once, before them, is only a note.",
     fix="Keep what the guard checks the same from call to call. The finding's own fix depends on the guard.",
     needs_to_rule_out=(needs.probe(Probe.RECOMPILES),),
-    explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS,
+    explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS | Effect.COMPILING,
     trials=(
         Trial("dynamic-shapes", "recompile", lambda run, finding: bool(finding.per_step)),
         Trial("static-cache", suits=generates_with_transformers),

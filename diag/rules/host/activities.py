@@ -50,7 +50,7 @@ ACTIVITIES = (
     Activity(
         "deep-copy",
         "makes a deep copy",
-        "Make the copy once, and update it in place, as with torch._foreach_copy_.",
+        "Make the copy once, and update it in place: for tensors, with torch._foreach_copy_.",
         r"copy\.py\S* ?deepcopy$",
     ),
     Activity(

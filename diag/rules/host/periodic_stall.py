@@ -1,11 +1,11 @@
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from diag.evidence import HostLog, Loader, Location, Stall
 from diag.rules import needs
 from diag.rules.host.activities import Activity
-from diag.rules.host.samples import THE_STEP_ITSELF, commonest_line, known_activity, mostly
+from diag.rules.host.samples import THE_STEP_ITSELF, by_line, commonest_line, known_activity, mostly
 from diag.rules.host.slow_steps import excess_by_step
 from diag.rules.rule import Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -39,12 +39,11 @@ def find(data: RunData) -> Verdicts:
     collecting = {collection.step: collection.us for collection in log.collections}
     excess = {step: us for step, us in excess_by_step(log).items() if collecting.get(step, 0) < us / 2}
     yield Magnitude(sum(excess.values()) / len(log.steps_us))
-    by_line: defaultdict[Location, dict[int, list[Stall]]] = defaultdict(dict)
+    of_line: defaultdict[tuple[object, ...], dict[int, list[Stall]]] = defaultdict(dict)
     for step in excess:
-        stalls = [stall for stall in log.stalls if stall.step == step]
-        if stalls and (at := Counter(stall.at for stall in stalls).most_common(1)[0][0]).file:
-            by_line[at][step] = [stall for stall in stalls if stall.at == at]
-    for at, of_step in by_line.items():
+        for stalls in by_line([stall for stall in log.stalls if stall.step == step and stall.at.file])[:1]:
+            of_line[stalls[0].at.file, stalls[0].at.line][step] = stalls
+    for of_step in of_line.values():
         stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
         activity, where = _activity(log, stalls)
         is_sure = (len(of_step) > 1 or lost_us > _SURE_STALL_US) and not mostly(stalls, THE_STEP_ITSELF)
@@ -52,7 +51,7 @@ def find(data: RunData) -> Verdicts:
             yield RULE.finding(
                 f"In {len(of_step)} of {plural(len(log.steps_us), 'timed step')}, "
                 f"{activity.doing}, for about {duration(lost_us / len(of_step))} each time.",
-                where or at,
+                where or stalls[0].at,
                 amortized_us=lost_us / len(log.steps_us),
                 per_step=len(of_step) / len(log.steps_us),
                 fix=activity.fix,

@@ -25,7 +25,7 @@ def least_us(data: RunData) -> float:
 def operator_loops(data: RunData) -> list[HeavyCall]:
     """Each with its backward pass. Such a loop is plain to see, so it needs only half as much of the step."""
     tree, code = data.tree, data.user_code
-    if not code.is_line.any():
+    if not (code.is_line & ~tree.is_sampled).any():
         return []
     layer_calls = np.append(tree.count, 1)[tree.nearest(tree.kind == Node.LAYER)]
     repeats = (tree.kind == Node.LINE) & (tree.count >= LOOP_RUNS * layer_calls)
@@ -49,7 +49,7 @@ def operator_loops(data: RunData) -> list[HeavyCall]:
 def python_calls(data: RunData, loops: list[HeavyCall]) -> list[HeavyCall]:
     """Outside the model, a line counts whole once its Python qualifies. Inside a loader, so do its operators."""
     tree, code, view = data.tree, data.user_code, data.steps.view
-    if not code.is_line.any():
+    if not (code.is_line & ~tree.is_sampled).any():
         return []
     all_us, in_loader = data.exposed_by_node(_own_time(data)), tree.within(tree.role == Role.DATALOADER)
     python_us = np.where(

@@ -1,10 +1,11 @@
 """What the samples of a script's stack, taken while its steps were timed, say that it was doing."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
-from diag.evidence import HostLog, Location, Stall
+from diag.evidence import HostLog, Location, SampledCall, SampledStack, Stall
+from diag.results import Caller
 from diag.rules.host.activities import ACTIVITIES, Activity
 
 _LINE_SHARE = 0.25  # of the samples, and of the steps that they fall in
@@ -28,13 +29,33 @@ def commonest_line(log: HostLog) -> SampledLine | None:
     if len(log.samples) < _ENOUGH_SAMPLES:
         return None
     total_us, n_steps = sum(sample.us for sample in log.samples), len({sample.step for sample in log.samples})
-    for at, _ in Counter(sample.at for sample in log.samples).most_common():
-        samples = [sample for sample in log.samples if sample.at == at]
+    for samples in by_line(log.samples):
         share = sum(sample.us for sample in samples) / total_us
         recurs = len({sample.step for sample in samples}) > _LINE_SHARE * n_steps
         if share > _LINE_SHARE and recurs and not mostly(samples, THE_STEP_ITSELF):
-            return SampledLine(at, known_activity(samples), share)
+            return SampledLine(samples[0].at, known_activity(samples), share)
     return None
+
+
+def by_line(samples: list[Stall]) -> list[list[Stall]]:
+    """The commonest line first, whoever calls it."""
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.at.file, sample.at.line].append(sample)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def as_stacks(samples: list[Stall]) -> list[SampledStack]:
+    """For the call tree, of a script that has no steps with stacks. The model's own work gets no calls."""
+
+    def calls(at: Location) -> tuple[SampledCall, ...]:
+        places: list[Caller | Location] = [*reversed(at.callers), at]
+        return tuple(SampledCall(file=place.file, line=place.line) for place in places)
+
+    return [
+        SampledStack(calls=calls(each.at) if each.at.file and not mostly([each], THE_STEP_ITSELF) else (), us=each.us)
+        for each in (samples if len(samples) >= _ENOUGH_SAMPLES else ())
+    ]
 
 
 def known_activity(samples: list[Stall]) -> Activity | None:

@@ -1,4 +1,5 @@
 import numpy as np
+from msgspec.structs import replace
 
 from diag.analysis.breakdown.call_tree import Node
 from diag.analysis.breakdown.gaps import LONG_GAP_NS, recurring_gaps
@@ -6,13 +7,14 @@ from diag.analysis.breakdown.heavy_calls import HeavyCall
 from diag.analysis.prediction.forecast import Remedy
 from diag.analysis.steps.overlay import TIGHT_RUNS
 from diag.analysis.steps.typical import Steps
+from diag.analysis.timeline.events import user_events
 from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import HostLog
 from diag.rules import needs
 from diag.rules.host import activities
 from diag.rules.host.activities import Activity, activity_in
 from diag.rules.host.python_time import TIGHT_LOOP_RUNS, is_one_line, least_us, operator_loops, python_calls
-from diag.rules.host.samples import commonest_line
+from diag.rules.host.samples import known_activity
 from diag.rules.rule import Blind, Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
@@ -28,6 +30,7 @@ RULE = Rule(
     needs=(needs.host_times,),
     explains=Effect.HOST_TIME,
 )
+_SAMPLED_SHARE = 0.25  # of the step; there may be as few as ten samples
 _WHEN_FIXED = "All of that line's host time goes. On a CPU the rest may speed up too, by an amount that is unknown."
 
 
@@ -46,12 +49,16 @@ def find(data: RunData) -> Verdicts:
         if activity is activities.PYTHON_LOOP and _has_other_loops(data, call):
             message += " Other Python loops run in the step, and diag can only estimate each one's share of their time."
         yield RULE.finding(message, at, cost_us=call.us, per_step=call.runs, fix=activity.fix, cause=activity.cause)
-    if data.stacks or len(data.steps.view.events(Role.FRAME)):
+    if data.stacks or len(user_events(data.steps.view)):
         return
-    if data.steps.view.is_asynchronous:
-        yield from _gaps(data.steps, least_us(data))
-    if data.evidence.host_log and data.evidence.is_script:  # it has no steps with stacks
+    if data.evidence.host_log and data.evidence.is_script:
         yield from _sampled(data, data.evidence.host_log)
+    if data.steps.view.is_asynchronous and not data.run.has(RULE.code):
+        yield from _gaps(data.steps, least_us(data))
+    if data.evidence.is_live:
+        raise Blind("diag got no step with stacks, and so could not follow the lines")
+    if not data.steps.view.is_asynchronous:
+        raise Blind("the trace has no stacks with your own code in them (with_stack=True records those)")
 
 
 def spans(steps: Steps) -> Intervals:
@@ -86,18 +93,19 @@ def _has_parameters(data: RunData, loop: HeavyCall) -> bool:
 
 
 def _sampled(data: RunData, log: HostLog) -> Verdicts:
-    """Samples cannot tell an operator from Python, so the traced steps must have about as much Python."""
-    line = commonest_line(log)
-    if not line or 2 * data.step.host_thread.python_us < line.share * data.step.wall_us:
-        raise Blind("the loop ended before diag could follow its lines")
-    activity = line.activity or activities.PLAIN_PYTHON
-    yield RULE.finding(
-        f"This line {activity.doing}, for about {line.share:.0%} of the timed steps' time.",
-        line.at,
-        cost_us=line.share * data.step.wall_us,
-        fix=activity.fix,
-        cause=activity.cause,
-    )
+    tree = data.tree
+    weights = tree.step_us * (tree.is_sampled & ~tree.within(tree.role == Role.DATALOADER))
+    for call in data.user_code.heavy_calls(weights, _SAMPLED_SHARE * data.step.wall_us):
+        samples = [sample for sample in log.samples if (sample.at.file, sample.at.line) == tree.place(call.node)]
+        activity = (known_activity(samples) if samples else None) or activities.PLAIN_PYTHON
+        at = data.location_of(call.node)
+        yield RULE.finding(
+            f"This line {activity.doing}, for about {call.us / data.step.wall_us:.0%} of the step, going by samples.",
+            replace(at, source=samples[0].at.source) if samples else at,
+            cost_us=call.us,
+            fix=activity.fix,
+            cause=activity.cause,
+        )
 
 
 def _gaps(steps: Steps, least_us: float) -> Verdicts:

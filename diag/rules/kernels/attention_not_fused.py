@@ -23,6 +23,7 @@ RULE = Rule(
     trials=(Trial("sdpa", suits=lambda run, finding: is_transformers(run) and not finding.cause),),
 )
 ATTENTION_SHARE = 0.05  # a smaller gain cannot be told from the noise between two runs
+_FAST_PATH = re.compile(r"^aten::_(transformer_encoder_layer_fwd|native_multi_head_attention)$")  # no user's to change
 _FALLBACK_FIX = (
     "scaled_dot_product_attention is in use, and fell back to its math backend. To see why, call it under "
     "torch.nn.attention.sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])."
@@ -94,6 +95,8 @@ def _attention_operators(steps: Steps) -> tuple[Ints, Ints, Ints]:
     view = steps.view
     parts = view.timeline.names_where(re.compile(f"{names.BATCHED_MATMUL_OP.pattern}|{names.SOFTMAX_OP.pattern}|mm$"))
     events = steps.during(view.outermost(view.named(view.events(Role.COMPUTE), parts)))
+    whole_layers = view.named(view.events(Role.COMPUTE), view.timeline.names_where(_FAST_PATH))
+    events = events[view.enclosing(events, whole_layers) < 0]
     before, middles, after = _sandwiches(steps, view.host.name[events], names.BATCHED_MATMUL_OP, names.SOFTMAX_OP)
     adjacent = (middles - before == 1) & (after - middles == 1)
     return events[before[adjacent]], events[middles[adjacent]], events[after[adjacent]]

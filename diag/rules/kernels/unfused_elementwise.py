@@ -38,7 +38,8 @@ def find(data: RunData) -> Verdicts:
     pattern = names.ELEMENTWISE_KERNEL if view.is_asynchronous else ELEMENTWISE
     is_copy = view.timeline.names_where(lambda name: "copy" in name or "Fill" in name)
     chained, n_chains = _chains((view.timeline.names_where(pattern) & ~is_copy)[work.name])
-    spent_us = steps.per_step(work.length[chained].sum()) / 1e3
+    # Streams and threads overlap, so the kernels' lengths only give a share of the time in which any runs.
+    spent_us = data.step.kernel_us * work.length[chained].sum() / max(work.length.sum(), 1)
     yield Magnitude(spent_us)
     shortest_ns = MIN_KERNEL_NS if view.is_asynchronous else MIN_CPU_KERNEL_NS
     if spent_us <= CHAIN_SHARE * steps.wall_us or work.length[chained].mean() < shortest_ns:

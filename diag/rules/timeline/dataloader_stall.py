@@ -38,7 +38,7 @@ def find(data: RunData) -> Verdicts:
     workers = f", with num_workers={math.ceil(loading_us / rest_us)} or more" if alone and rest_us > 0 else ""
     yield Remedy(
         "dataloader",
-        f"Load data in parallel with the step{workers}",
+        f"Load data in parallel with the step{workers}" if alone else "Make the loader keep up with the step",
         "There are enough workers, and free cores for them. The top of the range is for one worker.",
         steps.attribution.host_thread["dataloader"],
         may_stay=True,

@@ -4,7 +4,7 @@ from diag.analysis.steps.start_up import start_up_time
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
 from diag.rules import needs
-from diag.rules.rule import Role, Rule, Verdicts
+from diag.rules.rule import Effect, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import duration, plural
 
@@ -27,7 +27,9 @@ def find(data: RunData) -> Verdicts:
         share = steps.device_us(start_up_time(steps)) / steps.wall_us
         yield RULE.finding(f"{share:.0%} of the window is start-up, so it says nothing of a steady step.{of_it}")
         return
-    if not steps.is_warm_up.any() or any(found.per_step for found in data.run.findings if found.code == "recompile"):
+    if not steps.is_warm_up.any() or any(
+        found.per_step for found, rule in data.findings_so_far() if Effect.COMPILING in rule.explains
+    ):
         return
     windows = steps.windows.take(np.flatnonzero(steps.is_warm_up))
     words = {"profiler": "the profiler's own work", "compile": "compilation or module loading"}

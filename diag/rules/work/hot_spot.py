@@ -13,6 +13,7 @@ from diag.rules.host.python_time import LEAST_US, is_one_line, least_us, operato
 from diag.rules.rule import Effect, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.rules.work.work_outside_model import OUTSIDE_SHARE
+from diag.trace import names
 from diag.trace.timeline import Mask, grouped
 from diag.units import duration
 
@@ -21,10 +22,9 @@ RULE = Rule(
     meaning="One call or operator takes a large share of the step, and no other finding explains why.",
     evidence="In the call tree: a call whose Python is spread over several lines and takes over 15% of the step; or "
     "a line or an operator that takes over half of it with its backward pass, or 30% outside the model; or an "
-    "operator that computes on the CPU beside a GPU, for over 15%. The dense "
-    "products, convolutions and attention of a model's layers are its own work, and do not count.",
-    fix="Check that the step needs this result. If it does, compute it less often, on less data, or with a cheaper "
-    "operator.",
+    "operator that computes on the CPU beside a GPU, for over 15%. The operators "
+    "of a model's standard layers and losses are its own work, and do not count.",
+    fix="Give it less data, or use a cheaper operator. If the step does not need a new result each time, keep it.",
     role=Role.UNEXPLAINED,
     needs=(needs.host_times, needs.operators),
     needs_to_rule_out=(needs.real_device, needs.kernel_names),
@@ -32,7 +32,6 @@ RULE = Rule(
 )
 HOT_SHARE = 0.5  # in a small healthy model, the loss or dropout can take over a third
 _EXPLAINING_SHARE = 0.25  # of its time: a finding's cost is what a fix gains, and not all the time that it is about
-_FEW_OPERATORS = 3  # in a step with fewer kinds, one of them is bound to take most of it
 _WORDS = {
     "host-operator": ", which computes on the CPU and not on the GPU",
     "sparse": ", which takes a sparse matrix",
@@ -42,7 +41,7 @@ _FIXES = {
     "python": "Check that the step needs this result. If it does, compute it less often, keep it between steps, or "
     "move it to a DataLoader's workers or to tensor operators.",
     "sparse": "If the matrix is in COO layout, convert it once with .to_sparse_csr() and reuse that.",
-    "product": "Make the product smaller, or compute only the rows that are read. On a GPU, run it in 16 bits.",
+    "product": "If its operands do not change, compute it once. Otherwise compute only the rows that are read.",
     "host-operator": "Run that operator on the GPU, or in a DataLoader's workers. Neither a CUDA graph nor a faster "
     "kernel would shorten it.",
 }
@@ -96,9 +95,11 @@ class _Operators:
         }
         cause = tree.cause(Node.LINE)
         is_models_own = self._kinds["product"] & ~self._kinds["sparse"] & ~self._lone_products()[cause]
+        is_standard = np.array([bool(names.LAYER_OP.search(name)) for name in tree.names])[tree.name[self._called]]
+        is_models_own |= is_standard[cause] & ~self._kinds["sparse"] & ~code.is_outside_model[cause]
         is_generated = ~np.array(["::" in name for name in tree.names])[tree.name[self._called]]
         counted_us = times_us * ((self._called >= 0) & ~is_models_own & ~is_generated)
-        is_varied = len(np.unique(tree.name[self._called[tree.kernel_us > 0]])) >= _FEW_OPERATORS
+        is_varied = len(np.unique(tree.name[self._called[tree.kernel_us > 0]])) > 1  # or it is bound to take it all
         self.weights = np.bincount(cause, counted_us * is_varied, len(tree)) + host_us
 
     def _lone_products(self) -> Mask:
@@ -126,12 +127,12 @@ class _Operators:
 
     def finding(self, nodes: Mask) -> Finding:
         data, weights = self._data, self.weights * nodes
-        us = weights.sum()
+        us, at = weights.sum(), data.heaviest_line(np.flatnonzero(nodes), weights[nodes])
         cause = next((kind for kind, own in self._kinds.items() if 2 * weights[own].sum() > us), "operator")
         return RULE.finding(
-            f"Operators here take {duration(us)}, {us / data.step.wall_us:.0%} of the step. "
+            f"Operators {'here ' * bool(at.file)}take {duration(us)}, {us / data.step.wall_us:.0%} of the step. "
             f"The costliest is {data.user_code.costliest_operator(weights)}{_WORDS.get(cause, '')}.",
-            data.heaviest_line(np.flatnonzero(nodes), weights[nodes]),
+            at,
             cost_us=us,
             fix=_FIXES.get(cause),
             cause=cause,
