@@ -13,7 +13,9 @@ from diag.export.spreadsheet import append_cells
 from tests.support.handmade import only
 
 SAVED = Path(__file__).with_name("saved")
-each_release = pytest.mark.parametrize("saved", sorted(SAVED.iterdir()), ids=lambda path: path.name)
+each_release = pytest.mark.parametrize(
+    "saved", sorted(sweep.parent for sweep in SAVED.glob("*/sweep")), ids=lambda path: path.name
+)
 
 
 def holds(new, old):

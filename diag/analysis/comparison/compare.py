@@ -109,7 +109,7 @@ def add_job_time(comparison: Comparison, baseline: Run, candidate: Run, paired: 
     before, after = (run.job_samples_us() for run in (baseline, candidate))
     if not (before and after) or comparison.unlike or comparison.simulated:
         return
-    job = stats.difference_of_jobs(before, after, paired)
+    job = stats.difference_of_jobs(before, after, paired, are_steps=not (baseline.timing or candidate.timing))
     comparison.job = JobTime(baseline_us=job.baseline, delta_us=job.delta, ci_us=job.interval)
     ratio, typical_ratio = 1 + job.delta / job.baseline, comparison.candidate_us / comparison.baseline_us
     if job.verdict() != "same" and abs(ratio / typical_ratio - 1) > stats.ROOM_FOR_A_DIFFERENCE:

@@ -76,12 +76,15 @@ def difference_of_means(a: float, baseline: Sequence[float], b: float, candidate
     return Difference(a, b - a, (b - a - margin, b - a + margin))
 
 
-def difference_of_jobs(baseline: Sequence[float], candidate: Sequence[float], paired: bool) -> Difference:
+def difference_of_jobs(
+    baseline: Sequence[float], candidate: Sequence[float], paired: bool, are_steps: bool
+) -> Difference:
     """Of the means. Long steps are rare events, so how often they come is as uncertain as a Poisson count."""
     a, delta = statistics.fmean(baseline), statistics.fmean(candidate) - statistics.fmean(baseline)
     if min(len(baseline), len(candidate)) < 2:
         return Difference(a, delta, None)
-    baseline, candidate = map(_whole_periods, (baseline, candidate))
+    if are_steps:  # and not rounds of them
+        baseline, candidate = map(_whole_periods, (baseline, candidate))
     paired, shift = paired and len(baseline) == len(candidate), statistics.fmean(candidate) - statistics.fmean(baseline)
     medians = ((side, statistics.median(side)) for side in (baseline, candidate))
     usual = [[us if us < _LONG_STEP * median else median for us in side] for side, median in medians]
