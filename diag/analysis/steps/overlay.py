@@ -20,7 +20,7 @@ from diag.trace.timeline import HostEvents, Ints, Mask, distinct, grouped
 
 _TRACER_NS = 20_000  # this much of any stretch between two events may be the tracer's own time
 TIGHT_RUNS = 100  # a short line that runs this often is nearly all tracer, and its long runs are the tracer's pauses
-_TIGHT_NS = 300  # of each stretch in such a line: about what a Python call takes under torch's own tracer
+_TIGHT_SHARE = 0.1  # of such a line's time; that leaves it about as inflated as a library's code under torch's tracer
 _LEAST_KEPT = 0.02  # of doubtful time, so that no line vanishes
 _JITTER_NS = 1_000_000  # a gap that is this much longer, and FAR_LONGER too, holds work that the stacks never saw
 
@@ -213,7 +213,7 @@ class _Spans:
         is_unmarked = self._unmarked.holds(starts)
         is_tight = self._tight.holds(starts) & ~is_unmarked
         solid = np.maximum(lengths - _TRACER_NS, 0) * ~(is_unmarked | is_tight)
-        doubtful = np.where(is_tight, np.minimum(lengths, _TIGHT_NS), lengths - solid)
+        doubtful = np.where(is_tight, _TIGHT_SHARE * np.minimum(lengths, _TRACER_NS), lengths - solid)
         begins = (np.diff(span, prepend=-2) != 0) | (np.diff(gap, prepend=-1) != 0)
         piece = np.cumsum(begins) - 1
         return _Outline(
