@@ -104,6 +104,8 @@ class CallTree:
         return self.nearest(self.kind == kind)[self.cause(kind)]
 
     def host_us_in(self, instants: Intervals) -> Floats:
+        if not instants:
+            return np.zeros(len(self))
         segments = self.segments
         inside = instants.within(segments.start, segments.end)
         return np.bincount(segments.node, inside, len(self)) / len(self.steps.typical) / 1e3

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -49,6 +50,9 @@ class CollectiveCall:
         return self.n_bytes * factors.get(self.name, 1)
 
 
+_CALLS_OF = WeakKeyDictionary[Steps, list[CollectiveCall]]()  # a table, a rule and the other ranks all ask
+
+
 @lru_cache(4096)
 def _kind_of(*names: str) -> str:
     found = (kind for name in names for kind, words in _KINDS.items() if re.search(words, name, re.IGNORECASE))
@@ -56,6 +60,12 @@ def _kind_of(*names: str) -> str:
 
 
 def collective_calls(steps: Steps) -> list[CollectiveCall]:
+    if steps not in _CALLS_OF:
+        _CALLS_OF[steps] = _find_calls(steps)
+    return _CALLS_OF[steps]
+
+
+def _find_calls(steps: Steps) -> list[CollectiveCall]:
     view, host, timeline = steps.view, steps.view.host, steps.view.timeline
     ops = view.ops.take(view.ops.kind == OpKind.COMMUNICATION)
     if 2 * (ops.launch >= 0).sum() > len(ops):  # the rest were launched before the trace began

@@ -126,11 +126,10 @@ def _main_thread(steps: Steps, events: Ints, kind: Ints, is_called: Mask) -> int
     """The one that marks the steps or runs the forward pass."""
     view, thread = steps.view, steps.view.host.thread
     working = np.append(events[is_called], steps.during(view.events(*LAUNCH_ROLES)))
-    if len(view.threads) > 1:
-        working = working[view.enclosing(working, events[kind == Node.BACKWARD]) < 0]
-    marking = working[np.isin(thread[working], thread[view.events(Role.STEP)])]
-    candidates = next((each for each in (marking, working, events) if len(each)), events)
-    return int(np.bincount(thread[candidates], minlength=1).argmax())
+    candidates = working[np.isin(thread[working], distinct(thread[view.events(Role.STEP)]))]
+    if not len(candidates):
+        candidates = working[view.enclosing(working, events[kind == Node.BACKWARD]) < 0]
+    return int(np.bincount(thread[candidates if len(candidates) else events], minlength=1).argmax())
 
 
 def _host_segments(steps: Steps, events: Ints, kind: Ints, parent: Ints, main: int) -> tuple[Ints, Ints]:
@@ -149,7 +148,8 @@ def _host_segments(steps: Steps, events: Ints, kind: Ints, parent: Ints, main: i
     is_working = np.append(kind >= Node.BACKWARD, False)
     is_computing = np.append(host.role[events] == Role.COMPUTE, False)
     for thread, rows in sorted(grouped(host.thread[events]).items(), key=lambda pair: pair[0] != main):
-        inner = np.append(rows, -1)[innermost(start[rows], end[rows], segments[0])]
+        own_parent = _position(rows, parent[rows])
+        inner = np.append(rows, -1)[innermost(start[rows], end[rows], segments[0], own_parent)]
         takes_over = (is_working[inner] > is_working[owner]) | (is_computing[inner] > is_computing[owner])
         owner = inner if thread == main else np.where(takes_over, inner, owner)
     return segments, owner

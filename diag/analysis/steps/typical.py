@@ -26,7 +26,7 @@ _MAX_SAVED_STEPS = 1000
 _API_CLASSES = ("launch_calls", "waiting")
 
 
-@dataclass
+@dataclass(eq=False)
 class Steps:
     view: DeviceView
     attribution: Attribution

@@ -94,18 +94,20 @@ def parents(starts: Ints, ends: Ints) -> Ints:
     return parent
 
 
-def innermost(starts: Ints, ends: Ints, times: Ints) -> Ints:
-    """The innermost event that holds each instant, or -1. Events are as for `parents`."""
+def innermost(starts: Ints, ends: Ints, times: Ints, parent: Ints | None = None) -> Ints:
+    """The innermost event that holds each instant, or -1. Events are as for `parents`, whose result can be given."""
     found = np.searchsorted(starts, times, side="right") - 1
     if not len(starts):
         return found
-    if len(starts) > _MANY_EVENTS + 4 * len(times):  # only the trees that hold one of the instants matter
+    if parent is None and len(starts) > _MANY_EVENTS + 4 * len(
+        times
+    ):  # only the trees that hold one of the instants matter
         tree = np.cumsum(outermost(starts, ends)) - 1
         is_asked = np.zeros(tree[-1] + 1, dtype=bool)
         is_asked[tree[found]] = True
         if len(rows := np.flatnonzero(is_asked[tree])) < len(starts) / 2:
             return np.append(rows, -1)[innermost(starts[rows], ends[rows], times)]
-    parent = parents(starts, ends)
+    parent = parents(starts, ends) if parent is None else parent
     unsettled = np.arange(len(times))
     while len(unsettled):
         unsettled = unsettled[(found[unsettled] >= 0) & (ends[found[unsettled]] <= times[unsettled])]
