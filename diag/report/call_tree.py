@@ -47,22 +47,23 @@ def _children(run: Run) -> defaultdict[int | None, list[int]]:
 def flame_graph(run: Run) -> list[Frame]:
     calls, children = run.calls, _children(run)
 
-    def frames(parent: int, depth: int, left: float) -> Iterator[Frame]:
+    def frames(parent: int, depth: int, left: float, layer: str) -> Iterator[Frame]:
         for number in children[parent] if depth < MAX_DEPTH else ():
             call, width = calls[number], 100 * calls[number].total_us / calls[0].total_us
             if call.kind in ("function", "range") and is_wrapper(number):
-                yield from frames(number, depth, left)
+                yield from frames(number, depth, left, layer)
             elif width >= NARROWEST:
                 name = f"{call.file}:{call.line}" if call.file else call.name
                 detail = f"{f'in {call.name}, ' * bool(call.file)}{duration(call.total_us)}, {width:.0f}% of the step"
-                yield Frame(name, _label(call), detail, depth, left, width)
-                yield from frames(number, depth + 1, left)
+                label = _label(call).removeprefix(f"{layer}." if call.kind == "layer" else "aten::")  # room is short
+                yield Frame(name, label, detail, depth, left, width)
+                yield from frames(number, depth + 1, left, call.name if call.kind == "layer" else layer)
             left += width
 
     def is_wrapper(number: int) -> bool:
         return any(calls[child].total_us > _WRAPS * calls[number].total_us for child in children[number][:1])
 
-    return list(frames(0, 0, 0)) if calls and calls[0].total_us else []
+    return list(frames(0, 0, 0, "")) if calls and calls[0].total_us else []
 
 
 def largest_parts(run: Run) -> list[tuple[str, float]]:
