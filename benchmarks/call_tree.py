@@ -15,13 +15,15 @@ PLANTS = {
     "product": "matrix @ matrix",
     "NumPy sort": "np.sort(numbers)",
     "Python loop": "count(20_000)",
+    "list search": "search(1000)",
     "spin": "spin(0.003)",
     "small operators": "sum(matrix[0])",
 }
 MIXES = {
     "Between operators": ["Python loop", "product", "NumPy sort", "small operators", "spin"],
     "In one gap": ["short sleep", "Python loop", "NumPy sort"],
-    "Two loops in one gap": ["Python loop", "spin"],
+    "Two loops in one gap": ["Python loop", "list search"],
+    "A loop and a spin in one gap": ["Python loop", "spin"],
 }
 _RUNS, _TRACED = 5, 12
 _HEAD = """import json, sys, time, numpy as np, torch
@@ -31,6 +33,9 @@ def count(times):
     total = 0
     for n in range(times):
         total += n % 7
+def search(times, haystack=list(range(300))):
+    for n in range(times):
+        found = -1 in haystack
 def spin(seconds):
     until = time.perf_counter() + seconds
     while time.perf_counter() < until:

@@ -137,6 +137,15 @@ def test_times_are_the_traced_steps_own_though_the_stacks_slow_some_lines_tenfol
     assert [(row.name, round(row.kernel_us)) for row in run.operator_shapes] == [("aten::mm", 2000), ("aten::add", 100)]
 
 
+def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costly_lines():
+    between_lines = ("python", 10)
+    cheap = [("line", 2, []), between_lines, ("line", 3, []), between_lines] * 2000
+    costly = [("line", 4, []), between_lines, ("line", 5, [("python", 8)]), between_lines] * 400
+    run = diagnosed([MODEL, ("python", 4000)], seen=[MODEL, *cheap, *costly])
+    assert line_us(run, 5) == pytest.approx(3200, rel=0.05)
+    assert line_us(run, 2) + line_us(run, 3) < 800
+
+
 def test_a_loop_that_runs_more_often_in_the_traced_steps_keeps_its_line():
     def program(times):
         loop = [("line", 2, [("operator", "aten::add", 100), ("operator", "aten::sort", 100)])] * times

@@ -9,19 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from diag.analysis.steps.alignment import align
+from diag.analysis.steps.own_time import TRACER_NS, Stretches, tight_lines
 from diag.analysis.steps.typical import FAR_LONGER, Steps
 from diag.analysis.timeline.device_view import DeviceView
 from diag.analysis.timeline.events import called_operators, layer_events, library_calls
 from diag.analysis.timeline.intervals import Intervals, innermost, parents
-from diag.trace import names
 from diag.trace.builder import Interner
 from diag.trace.names import LAUNCH_ROLES, OPERATOR_ROLES, Kind, Role
-from diag.trace.timeline import HostEvents, Ints, Mask, distinct, grouped
+from diag.trace.timeline import HostEvents, Ints, Mask, distinct
 
-_TRACER_NS = 20_000  # this much of any stretch between two events may be the tracer's own time
-TIGHT_RUNS = 100  # a short line that runs this often is nearly all tracer, and its long runs are the tracer's pauses
-_TIGHT_SHARE = 0.1  # of such a line's time; that leaves it about as inflated as a library's code under torch's tracer
-_LEAST_KEPT = 0.02  # of doubtful time, so that no line vanishes
+_LEAST_KEPT = (1, 0.02, 0, 0)  # of each tier of time, so that no line vanishes
 _JITTER_NS = 1_000_000  # a gap that is this much longer, and FAR_LONGER too, holds work that the stacks never saw
 
 
@@ -131,7 +128,7 @@ class _Outline:
 
     first_piece: Ints  # of the gap after each anchor
     span: Ints
-    tiers_ns: list[np.ndarray]  # each piece's time that is the program's own, that may be, and that is hardly
+    tiers_ns: list[np.ndarray]  # each piece's time, by how surely it is the program's own
     anchor_span: Ints
 
     def laid_over(self, own: _Anchors, matches: Ints, spans: "_Spans") -> tuple[Ints, Ints]:
@@ -141,12 +138,13 @@ class _Outline:
         n_pieces = np.where(gap >= 0, np.append(np.diff(self.first_piece), 0)[gap], 0)
         row = np.repeat(np.arange(n_gaps), n_pieces)
         piece = np.arange(len(row)) + (self.first_piece[gap] - (np.cumsum(n_pieces) - n_pieces))[row]
-        tiers = [ns[piece] for ns in self.tiers_ns]
-        solid, doubtful, tracers = (np.bincount(row, ns, n_gaps) for ns in tiers)
         # The gap is filled from the surest time first.
-        lengths = tiers[0] + tiers[1] * np.clip((gap_ns - solid) / np.maximum(doubtful, 1), _LEAST_KEPT, 1)[row]
-        lengths += tiers[2] * np.clip((gap_ns - solid - doubtful) / np.maximum(tracers, 1), 0, 1)[row]
-        is_known = gap_ns <= FAR_LONGER * (solid + doubtful + tracers) + _JITTER_NS
+        lengths, offered = np.zeros(len(row)), np.zeros(n_gaps)
+        for tier_ns, least in zip(self.tiers_ns, _LEAST_KEPT, strict=True):
+            in_gap = np.bincount(row, tier_ns[piece], n_gaps)
+            lengths += tier_ns[piece] * np.clip((gap_ns - offered) / np.maximum(in_gap, 1), least, 1)[row]
+            offered += in_gap
+        is_known = gap_ns <= FAR_LONGER * offered + _JITTER_NS
         lengths *= np.where(is_known, gap_ns / np.maximum(np.bincount(row, lengths, n_gaps), 1e-9), 1)[row]
         filled = np.bincount(row, lengths, n_gaps)
         starts = own.leave[row] + np.cumsum(lengths) - lengths - (np.cumsum(filled) - filled)[row]
@@ -181,45 +179,32 @@ class _Spans:
         self._depth, above = np.append(np.zeros_like(self._events), -1), self._parent
         while (above >= 0).any():
             self._depth, above = self._depth + (above >= 0), self._parent[above]
-        on_thread = host.thread == thread
-        self._edges = distinct(np.append(host.start[on_thread], host.end[on_thread]))
-        # The last range of a line that repeats too often holds all further repeats, and the tracer's time for them.
-        run = np.cumsum(np.diff(host.name[lines], prepend=-1) != 0)
-        self._unmarked = view.covered(lines[np.bincount(run)[run] >= names.MAX_LINE_REPEATS])
-        tight = [
-            lines[rows]
-            for rows in grouped(host.name[lines]).values()
-            if len(rows) >= TIGHT_RUNS and np.median(host.end[lines[rows]] - host.start[lines[rows]]) < _TRACER_NS
-        ]
-        is_tight = np.isin(self._events, np.concatenate([lines[:0], *tight]))
+        is_tight = np.isin(self._events, tight_lines(view, lines))
         self._join_consecutive_lines(host.role[self._events] == Role.LINE, is_tight)
-        self._tight = Intervals.of(self._start[is_tight], self._end[is_tight])
+        stretches = Stretches(stacks, thread, Intervals.of(self._start[is_tight], self._end[is_tight]))
+        self._edges, self._tiers_ns = stretches.edges, stretches.tiers_ns()
 
     def _join_consecutive_lines(self, is_line: Mask, is_tight: Mask) -> None:
         """The tracer's time between two lines of a function is not their caller's."""
         by_parent = np.argsort(self._parent[:-1], kind="stable")
         this, following = by_parent[:-1], by_parent[1:]
         in_a_row = (self._parent[this] == self._parent[following]) & is_line[this] & is_line[following]
-        in_a_row &= (self._start[following] - self._end[this] < _TRACER_NS) | (is_tight[this] & is_tight[following])
+        in_a_row &= (self._start[following] - self._end[this] < TRACER_NS) | (is_tight[this] & is_tight[following])
         self._end[this[in_a_row]] = self._start[following[in_a_row]]
 
     def outline(self, anchors: _Anchors) -> _Outline:
-        first, past = np.searchsorted(self._edges, [anchors.enter[0], anchors.leave[-1]])
-        edges = distinct(np.concatenate([self._edges[first:past], anchors.enter, anchors.leave]))
-        gap = np.searchsorted(anchors.enter, edges[:-1], side="right") - 1
-        in_gap = edges[:-1] >= anchors.leave[gap]
-        starts, lengths, gap = edges[:-1][in_gap], np.diff(edges)[in_gap], gap[in_gap]
-        span = innermost(self._start, self._end, starts)
-        is_unmarked = self._unmarked.holds(starts)
-        is_tight = self._tight.holds(starts) & ~is_unmarked
-        solid = np.maximum(lengths - _TRACER_NS, 0) * ~(is_unmarked | is_tight)
-        doubtful = np.where(is_tight, _TIGHT_SHARE * np.minimum(lengths, _TRACER_NS), lengths - solid)
+        edges = self._edges
+        stretch = np.arange(*np.searchsorted(edges, [anchors.enter[0], anchors.leave[-1]]))
+        gap = np.searchsorted(anchors.enter, edges[stretch], side="right") - 1
+        in_gap = edges[stretch] >= anchors.leave[gap]
+        stretch, gap = stretch[in_gap], gap[in_gap]
+        span = innermost(self._start, self._end, edges[stretch])
         begins = (np.diff(span, prepend=-2) != 0) | (np.diff(gap, prepend=-1) != 0)
         piece = np.cumsum(begins) - 1
         return _Outline(
             first_piece=np.searchsorted(gap[begins], np.arange(len(anchors.token))),
             span=span[begins],
-            tiers_ns=[np.bincount(piece, ns) for ns in (solid, doubtful, lengths - solid - doubtful)],
+            tiers_ns=[np.bincount(piece, ns[stretch]) for ns in self._tiers_ns],
             anchor_span=innermost(self._start, self._end, anchors.enter),
         )
 

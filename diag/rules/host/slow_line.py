@@ -5,7 +5,7 @@ from diag.analysis.breakdown.call_tree import Node
 from diag.analysis.breakdown.gaps import LONG_GAP_NS, recurring_gaps
 from diag.analysis.breakdown.heavy_calls import HeavyCall
 from diag.analysis.prediction.forecast import Remedy
-from diag.analysis.steps.overlay import TIGHT_RUNS
+from diag.analysis.steps.own_time import TIGHT_RUNS
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.events import user_events
 from diag.analysis.timeline.intervals import Intervals
