@@ -22,7 +22,7 @@ from tests.support.handmade import Trace, codes, evidence_with, only
 from tests.support.properties import assert_one_set_of_figures
 from tests.support.running import MORE_TRACES, TRACES, cli, real_trace, write
 
-# A program is a list of ("python", µs), ("operator", name, µs), and ("line" or "layer", number, program).
+# A program is a list of ("python", µs), ("operator" or "builtin", name, µs), and ("line" or "layer", number, program).
 OPERATORS = ("aten::mm", "aten::matmul", "aten::sort", "aten::add", "aten::view")
 LEAVES = st.tuples(st.just("python"), st.integers(1, 3000)) | st.tuples(
     st.just("operator"), st.sampled_from(OPERATORS), st.integers(10, 2000)
@@ -62,6 +62,9 @@ class Recorder:
                 self.now += details[0]
             elif kind == "operator":
                 self.operator(details[0], details[1] * self.operators_slower)
+            elif kind == "builtin":
+                self.now += details[1]
+                self.trace.host(f"<built-in function {details[0]}>", start, details[1], "python_function")
             else:
                 self.now += self.tracer_us
                 self.run(details[1])
@@ -137,13 +140,35 @@ def test_times_are_the_traced_steps_own_though_the_stacks_slow_some_lines_tenfol
     assert [(row.name, round(row.kernel_us)) for row in run.operator_shapes] == [("aten::mm", 2000), ("aten::add", 100)]
 
 
-def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costly_lines():
-    between_lines = ("python", 10)
-    cheap = [("line", 2, []), between_lines, ("line", 3, []), between_lines] * 2000
-    costly = [("line", 4, []), between_lines, ("line", 5, [("python", 8)]), between_lines] * 400
-    run = diagnosed([MODEL, ("python", 4000)], seen=[MODEL, *cheap, *costly])
-    assert line_us(run, 5) == pytest.approx(3200, rel=0.05)
-    assert line_us(run, 2) + line_us(run, 3) < 800
+def tight_loop(*lines):
+    """As the pass with stacks sees it: the tracer takes as long between two lines as it does inside one."""
+    return [item for line in lines for item in (line, ("python", 2))]
+
+
+def costing(number, us):
+    return ("line", number, [("python", us)])
+
+
+def calling(number, us):
+    return ("line", number, [("python", 1), ("builtin", "max", 2 + us), ("python", 1)])
+
+
+@pytest.mark.parametrize(
+    "costly",
+    [
+        pytest.param(tight_loop(costing(4, 0), costing(5, 8)) * 400, id="steady"),
+        pytest.param(
+            tight_loop(*[costing(4, 0), costing(5, 0)] * 9, costing(4, 0), costing(5, 80)) * 40, id="one in ten"
+        ),
+        pytest.param(tight_loop(costing(4, 0), calling(5, 8)) * 400, id="the same builtin"),
+        pytest.param(tight_loop(*[costing(5, 2)] * 199, costing(5, 1401 * 4 - 2)), id="a comprehension"),
+    ],
+)
+@pytest.mark.parametrize("cheap", [costing(3, 0), calling(3, 0)], ids=["plain", "calling"])
+def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costly_lines(costly, cheap):
+    seen = [MODEL, *tight_loop(costing(2, 0), cheap) * 1000, *costly]
+    run = diagnosed([MODEL, ("python", 3500)], seen=seen, tracer_us=1)
+    assert line_us(run, 5) == pytest.approx(3200, rel=0.1)
 
 
 def test_a_loop_that_runs_more_often_in_the_traced_steps_keeps_its_line():

@@ -246,8 +246,8 @@ def test_a_python_loop_is_taken_whole_and_a_loop_inside_a_constructor_is_a_loop(
         def count(words):
             counts = {}
             for word in words:
-                key = word.center(4000).strip()
-                counts[key] = 1
+                key = word.center(2000).strip()
+                counts[key.center(2000).strip()] = 1
         model, words = torch.nn.Linear(4, 4), [str(n) for n in range(1000)]
         for step in range(40):
             model(torch.ones(4))
@@ -255,8 +255,8 @@ def test_a_python_loop_is_taken_whole_and_a_loop_inside_a_constructor_is_a_loop(
             count(words)
     """
     cli("run", "--out", "run", write("serve.py", script))
-    found = {(f.cause, f.line) for f in diag.load("run").runs[0].findings if f.code == "slow-line"}
-    assert found == {("operator-loop", 6), ("python-loop", 10)}
+    found = sorted((f.cause, f.line) for f in diag.load("run").runs[0].findings if f.code == "slow-line")
+    assert found in ([("operator-loop", 6), ("python-loop", either)] for either in (10, 11))
 
 
 @pytest.mark.slow
@@ -266,7 +266,7 @@ def test_a_loop_of_operators_counts_with_its_backward_pass():
         model = torch.nn.Linear(4, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         for step in range(40):
-            loss = sum(model(torch.ones(400, 4)).flatten())
+            loss = sum(model(torch.ones(1500, 4)).flatten())
             loss.backward()
             optimizer.step()
     """

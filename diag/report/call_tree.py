@@ -31,10 +31,10 @@ def folded_name(layer: str) -> str:
     return re.sub(r"(?<![^._])\d+(?![^.])", "*", layer)
 
 
-def _label(call: Call) -> str:
+def _label(call: Call, prefix: str = "") -> str:
     if call.kind == "range" and "DataLoader" in call.name:
         return "the DataLoader"
-    return f"{PurePath(call.file).name}:{call.line}" if call.file else kernel_label(call.name)
+    return f"{PurePath(call.file).name}:{call.line}" if call.file else kernel_label(call.name.removeprefix(prefix))
 
 
 def _children(run: Run) -> defaultdict[int | None, list[int]]:
@@ -55,7 +55,7 @@ def flame_graph(run: Run) -> list[Frame]:
             elif width >= NARROWEST:
                 name = f"{call.file}:{call.line}" if call.file else call.name
                 detail = f"{f'in {call.name}, ' * bool(call.file)}{duration(call.total_us)}, {width:.0f}% of the step"
-                label = _label(call).removeprefix(f"{layer}." if call.kind == "layer" else "aten::")  # room is short
+                label = _label(call, f"{layer}." if call.kind == "layer" else "aten::")  # room is short
                 yield Frame(name, label, detail, depth, left, width)
                 yield from frames(number, depth + 1, left, call.name if call.kind == "layer" else layer)
             left += width

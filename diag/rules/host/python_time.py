@@ -55,7 +55,8 @@ def python_calls(data: RunData, loops: list[HeavyCall]) -> list[HeavyCall]:
     python_us = np.where(
         in_loader, all_us, data.exposed_by_node(_own_time(data) - view.covered(called_operators(view)))
     )
-    n_operators = tree.inclusive(tree.count * code.is_called_operator)[tree.nearest(tree.kind == Node.LINE)]
+    is_operator = code.is_called_operator | (tree.kind == Node.BACKWARD)  # some backward nodes only pass a gradient on
+    n_operators = tree.inclusive(tree.count * is_operator)[tree.nearest(tree.kind == Node.LINE)]
     counts = (code.of_line(python_us) > MOST_GLUE_US * n_operators) | code.is_outside_model | in_loader
     if not view.is_asynchronous:  # beside far longer operators, that time goes to freeing their large tensors
         counts &= code.of_line(python_us) > code.of_line(tree.kernel_us) / 2
