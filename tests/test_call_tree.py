@@ -16,6 +16,7 @@ from diag.analysis.steps.alignment import align
 from diag.analysis.timeline import shared_thread
 from diag.diagnose.run import diagnose_run
 from diag.evidence import HostLog, Location, Stall
+from diag.report.call_tree import flame_graph
 from diag.results import Caller
 from diag.trace import names
 from tests.support.handmade import Trace, codes, evidence_with, only
@@ -171,6 +172,20 @@ def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costl
     assert line_us(run, 5) == pytest.approx(3200, rel=0.1)
 
 
+def test_the_engines_time_for_many_backward_nodes_is_not_the_users_python():
+    node = ("operator", "autograd::engine::evaluate_function: AddBackward0", 3)
+    run = diagnosed([MODEL, ("line", 2, [("operator", "aten::add", 10), ("python", 2500), *[node] * 400])])
+    assert not run.has("slow-line")
+
+
+def test_a_deep_layers_frame_shows_what_tells_it_from_its_siblings():
+    trace, parent = Trace(), "model.vision_tower.vision_model.encoder.layers.eleventh.self_attention"
+    trace.step(0, 0, 1000).host(names.layer_name(parent, "Attention"), 10, 900)
+    for start, child in ((20, "q_proj"), (450, "k_proj")):
+        trace.host(names.layer_name(f"{parent}.{child}", "Linear"), start, 400).host("aten::mm", start + 5, 390)
+    assert {"q_proj", "k_proj", "mm"} <= {frame.label for frame in flame_graph(trace.run())}
+
+
 def test_a_loop_that_runs_more_often_in_the_traced_steps_keeps_its_line():
     def program(times):
         loop = [("line", 2, [("operator", "aten::add", 100), ("operator", "aten::sort", 100)])] * times
@@ -285,7 +300,7 @@ def test_a_scripts_own_names_choose_nothing():
     found = []
     for file, function, variable in (("a.py", "f", "x"), ("preprocess_tokenizer.py", "deepcopy", "param_data")):
         cli("run", "--out", function, write(file, RENAMED.format(function=function, variable=variable)))
-        first = diag.load(function).runs[0].findings[0]
-        found.append((first.code, first.cause, first.line, first.fix, [caller.line for caller in first.callers]))
+        slow = only(diag.load(function).runs[0], "slow-line")
+        found.append((slow.cause, slow.line, slow.fix, [caller.line for caller in slow.callers]))
     assert found[0] == found[1]
-    assert found[0][:3] == ("slow-line", "python", 6)
+    assert found[0][:2] == ("python", 6)

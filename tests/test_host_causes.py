@@ -201,6 +201,13 @@ def test_a_function_chooses_a_stalls_words_and_the_models_own_call_is_no_stall(f
     assert [finding.cause for finding in run.findings] == causes
 
 
+@pytest.mark.parametrize(("slow", "found"), [((8, 9), False), ((8, 16), True)])
+def test_slow_steps_in_a_row_are_one_pause_which_may_be_the_machines(slow, found):
+    stalls = [Stall(step=step, at=Location(file="train.py", line=9), functions=["library.py:f"]) for step in slow]
+    run = with_log(steps_us=[25_000 if n in slow else 8000 for n in range(20)], kinds=["train"] * 20, stalls=stalls)
+    assert run.has("periodic-stall") == found
+
+
 @pytest.mark.parametrize(
     ("longest", "shortest", "kernel", "found"),
     [(20, 5, "embedding", True), (110, 5, "embedding", False), (20, 20, "embedding", False), (20, 5, "gemm", False)],
@@ -266,7 +273,7 @@ def test_a_loop_of_operators_counts_with_its_backward_pass():
         model = torch.nn.Linear(4, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         for step in range(40):
-            loss = sum(model(torch.ones(1500, 4)).flatten())
+            loss = sum(model(torch.ones(400, 4)).flatten())
             loss.backward()
             optimizer.step()
     """

@@ -46,7 +46,8 @@ def find(data: RunData) -> Verdicts:
     for of_step in of_line.values():
         stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
         activity, where = _activity(log, stalls)
-        is_sure = (len(of_step) > 1 or lost_us > _SURE_STALL_US) and not mostly(stalls, THE_STEP_ITSELF)
+        n_pauses = sum(step - 1 not in of_step for step in of_step)  # slow steps in a row are one
+        is_sure = (n_pauses > 1 or lost_us > _SURE_STALL_US) and not mostly(stalls, THE_STEP_ITSELF)
         if (is_sure or _restarting(log, stalls)) and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
             yield RULE.finding(
                 f"In {len(of_step)} of {plural(len(log.steps_us), 'timed step')}, "
