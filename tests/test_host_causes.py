@@ -208,6 +208,15 @@ def test_slow_steps_in_a_row_are_one_pause_which_may_be_the_machines(slow, found
     assert run.has("periodic-stall") == found
 
 
+@pytest.mark.parametrize(("usual_line", "slow_us", "found"), [(9, 25_000, False), (9, 90_000, True), (5, 25_000, True)])
+def test_short_pauses_in_the_line_that_fills_every_step_may_be_the_machines(usual_line, slow_us, found):
+    stalls = [Stall(step=step, at=Location(file="train.py", line=9), functions=["library.py:f"]) for step in (7, 15)]
+    samples = [Stall(step=step, at=Location(file="train.py", line=usual_line)) for step in range(0, 20, 3)]
+    steps_us = [slow_us if step % 8 == 7 else 8000 for step in range(20)]
+    run = with_log(steps_us=steps_us, kinds=["train"] * 20, stalls=stalls, samples=samples)
+    assert run.has("periodic-stall") == found
+
+
 @pytest.mark.parametrize(
     ("longest", "shortest", "kernel", "found"),
     [(20, 5, "embedding", True), (110, 5, "embedding", False), (20, 20, "embedding", False), (20, 5, "gemm", False)],

@@ -1,6 +1,7 @@
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Container
 
 from diag.evidence import HostLog, Loader, Location, Stall
 from diag.rules import needs
@@ -30,6 +31,7 @@ _WORKERS_RESTART = Activity(
     "workers-restart", "the DataLoader's workers start again", "Pass persistent_workers=True to the DataLoader."
 )
 _SURE_STALL_US = 50_000  # one shorter pause may be the machine's doing
+_USUAL_SHARE = 0.25  # of the samples in steps of ordinary length
 
 
 def find(data: RunData) -> Verdicts:
@@ -47,7 +49,11 @@ def find(data: RunData) -> Verdicts:
         stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
         activity, where = _activity(log, stalls)
         n_pauses = sum(step - 1 not in of_step for step in of_step)  # slow steps in a row are one
-        is_sure = (n_pauses > 1 or lost_us > _SURE_STALL_US) and not mostly(stalls, THE_STEP_ITSELF)
+        if _is_usual_line(log, excess, stalls[0].at):
+            is_sure = lost_us / n_pauses > _SURE_STALL_US
+        else:
+            is_sure = n_pauses > 1 or lost_us > _SURE_STALL_US
+        is_sure &= not mostly(stalls, THE_STEP_ITSELF)
         if (is_sure or _restarting(log, stalls)) and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
             yield RULE.finding(
                 f"In {len(of_step)} of {plural(len(log.steps_us), 'timed step')}, "
@@ -58,6 +64,12 @@ def find(data: RunData) -> Verdicts:
                 fix=activity.fix,
                 cause=activity.cause,
             )
+
+
+def _is_usual_line(log: HostLog, slow_steps: Container[int], at: Location) -> bool:
+    """A line that fills much of every step is where the machine's own pauses fall."""
+    lines = [(sample.at.file, sample.at.line) for sample in log.samples if sample.step not in slow_steps]
+    return lines.count((at.file, at.line)) > _USUAL_SHARE * len(lines)
 
 
 def _evaluation(log: HostLog) -> Verdicts:
