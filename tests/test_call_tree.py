@@ -141,6 +141,15 @@ def test_times_are_the_traced_steps_own_though_the_stacks_slow_some_lines_tenfol
     assert [(row.name, round(row.kernel_us)) for row in run.operator_shapes] == [("aten::mm", 2000), ("aten::add", 100)]
 
 
+def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costly_lines():
+    between_lines = ("python", 10)
+    cheap = [("line", 2, []), between_lines, ("line", 3, []), between_lines] * 2000
+    costly = [("line", 4, []), between_lines, ("line", 5, [("python", 8)]), between_lines] * 400
+    run = diagnosed([MODEL, ("python", 4000)], seen=[MODEL, *cheap, *costly])
+    assert line_us(run, 5) == pytest.approx(3200, rel=0.05)
+    assert line_us(run, 2) + line_us(run, 3) < 800
+
+
 def tight_loop(*lines):
     """As the pass with stacks sees it: the tracer takes as long between two lines as it does inside one."""
     return [item for line in lines for item in (line, ("python", 2))]
@@ -166,7 +175,7 @@ def calling(number, us):
     ],
 )
 @pytest.mark.parametrize("cheap", [costing(3, 0), calling(3, 0)], ids=["plain", "calling"])
-def test_a_loop_of_many_cheap_lines_does_not_take_the_time_of_one_with_few_costly_lines(costly, cheap):
+def test_a_costly_line_keeps_its_time_beside_a_cheap_loop_however_it_repeats(costly, cheap):
     seen = [MODEL, *tight_loop(costing(2, 0), cheap) * 1000, *costly]
     run = diagnosed([MODEL, ("python", 3500)], seen=seen, tracer_us=1)
     assert line_us(run, 5) == pytest.approx(3200, rel=0.1)
@@ -300,7 +309,7 @@ def test_a_scripts_own_names_choose_nothing():
     found = []
     for file, function, variable in (("a.py", "f", "x"), ("preprocess_tokenizer.py", "deepcopy", "param_data")):
         cli("run", "--out", function, write(file, RENAMED.format(function=function, variable=variable)))
-        slow = only(diag.load(function).runs[0], "slow-line")
-        found.append((slow.cause, slow.line, slow.fix, [caller.line for caller in slow.callers]))
+        first = diag.load(function).runs[0].findings[0]
+        found.append((first.code, first.cause, first.line, first.fix, [caller.line for caller in first.callers]))
     assert found[0] == found[1]
-    assert found[0][:2] == ("python", 6)
+    assert found[0][:3] == ("slow-line", "python", 6)

@@ -262,8 +262,8 @@ def test_a_python_loop_is_taken_whole_and_a_loop_inside_a_constructor_is_a_loop(
         def count(words):
             counts = {}
             for word in words:
-                key = word.center(2000).strip()
-                counts[key.center(2000).strip()] = 1
+                key = word.center(2600).strip()
+                counts[key.center(1400).strip()] = 1
         model, words = torch.nn.Linear(4, 4), [str(n) for n in range(1000)]
         for step in range(40):
             model(torch.ones(4))
@@ -271,8 +271,8 @@ def test_a_python_loop_is_taken_whole_and_a_loop_inside_a_constructor_is_a_loop(
             count(words)
     """
     cli("run", "--out", "run", write("serve.py", script))
-    found = sorted((f.cause, f.line) for f in diag.load("run").runs[0].findings if f.code == "slow-line")
-    assert found in ([("operator-loop", 6), ("python-loop", either)] for either in (10, 11))
+    found = {(f.cause, f.line) for f in diag.load("run").runs[0].findings if f.code == "slow-line"}
+    assert found == {("operator-loop", 6), ("python-loop", 10)}
 
 
 @pytest.mark.slow
