@@ -1,12 +1,11 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Container
 
 from diag.evidence import HostLog, Loader, Location, Stall
 from diag.rules import needs
 from diag.rules.host.activities import Activity
-from diag.rules.host.samples import THE_STEP_ITSELF, by_line, commonest_line, known_activity, mostly
+from diag.rules.host.samples import THE_STEP_ITSELF, by_line, commonest_line, is_usual_line, known_activity, mostly
 from diag.rules.host.slow_steps import excess_by_step
 from diag.rules.rule import Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import RunData
@@ -16,7 +15,8 @@ RULE = Rule(
     code="periodic-stall",
     meaning="Some steps take far longer than the typical one, so the mean is above the median.",
     evidence="Timed steps of over twice the median, which add over 10% to the mean, and where the script was while "
-    "they ran. Or evaluation passes that recur, and take over a third of the time. Work that comes less often than "
+    "they ran. One pause of under 50 ms may be the machine's, and so may several in a line that fills much of every "
+    "step. Or evaluation passes that recur, and take over a third of the time. Work that comes less often than "
     "--timed steps can be missed.",
     fix="Do that work less often, or in the background.",
     needs=(needs.each_steps_time,),
@@ -31,7 +31,6 @@ _WORKERS_RESTART = Activity(
     "workers-restart", "the DataLoader's workers start again", "Pass persistent_workers=True to the DataLoader."
 )
 _SURE_STALL_US = 50_000  # one shorter pause may be the machine's doing
-_USUAL_SHARE = 0.25  # of the samples in steps of ordinary length
 
 
 def find(data: RunData) -> Verdicts:
@@ -49,7 +48,7 @@ def find(data: RunData) -> Verdicts:
         stalls, lost_us = [stall for own in of_step.values() for stall in own], sum(excess[step] for step in of_step)
         activity, where = _activity(log, stalls)
         n_pauses = sum(step - 1 not in of_step for step in of_step)  # slow steps in a row are one
-        if _is_usual_line(log, excess, stalls[0].at):
+        if is_usual_line(log, excess, stalls[0].at):  # where the machine's own pauses fall
             is_sure = lost_us / n_pauses > _SURE_STALL_US
         else:
             is_sure = n_pauses > 1 or lost_us > _SURE_STALL_US
@@ -64,12 +63,6 @@ def find(data: RunData) -> Verdicts:
                 fix=activity.fix,
                 cause=activity.cause,
             )
-
-
-def _is_usual_line(log: HostLog, slow_steps: Container[int], at: Location) -> bool:
-    """A line that fills much of every step is where the machine's own pauses fall."""
-    lines = [(sample.at.file, sample.at.line) for sample in log.samples if sample.step not in slow_steps]
-    return lines.count((at.file, at.line)) > _USUAL_SHARE * len(lines)
 
 
 def _evaluation(log: HostLog) -> Verdicts:

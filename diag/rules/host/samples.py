@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 
 from diag.evidence import HostLog, Location, SampledCall, SampledStack, Stall
@@ -35,6 +36,12 @@ def commonest_line(log: HostLog) -> SampledLine | None:
         if share > _LINE_SHARE and recurs and not mostly(samples, THE_STEP_ITSELF):
             return SampledLine(samples[0].at, known_activity(samples), share)
     return None
+
+
+def is_usual_line(log: HostLog, slow_steps: Container[int], at: Location) -> bool:
+    """Whether it fills much of the steps of ordinary length."""
+    lines = [(sample.at.file, sample.at.line) for sample in log.samples if sample.step not in slow_steps]
+    return lines.count((at.file, at.line)) > _LINE_SHARE * len(lines)
 
 
 def by_line(samples: list[Stall]) -> list[list[Stall]]:
