@@ -29,7 +29,9 @@ def examine() -> list[Check]:
         return [*_with_torch(), *_tools()]
     except ImportError as error:
         return [
-            Check("machine", "torch", False, f"{error}. Install PyTorch to run models; traces need none."),
+            Check(
+                "machine", "torch", False, f"{error}. Install PyTorch to run models; analysing traces does not need it."
+            ),
             *_tools(),
         ]
 
@@ -47,7 +49,7 @@ def _with_torch() -> Iterator[Check]:
         problem = _kernel_problem(device)
         yield Check("machine", "GPU", not problem, problem or f"{device_name(device)}, which ran a kernel")
     elif torch.version.cuda or torch.version.hip:
-        yield Check("machine", "GPU", False, "torch sees none; check nvidia-smi")
+        yield Check("machine", "GPU", False, "torch sees no GPU; check nvidia-smi")
     else:
         yield Check("machine", "GPU", False, "this is a CPU build of torch")
     yield Check("machine", "C++ compiler", bool(cpp_compiler()), cpp_compiler() or "install g++, or set CXX")
@@ -57,7 +59,7 @@ def _with_torch() -> Iterator[Check]:
             require(name, device)
             detail = backend.summary
             if backend.cuda_graphs and device.type != "cuda":
-                detail += "; on a CPU no graph runs"
+                detail += "; CUDA graphs do not run on a CPU"
             if backend.module in ("thunder_jit", "thunder_fx"):
                 detail += _thunder(device.type)
             yield Check("backend", name, True, detail)
@@ -74,8 +76,8 @@ def _kernel_problem(device: Any) -> str | None:
     try:
         answer = (torch.ones(2, device=device) + 1).sum().item()
     except RuntimeError as error:
-        return f"torch sees it, but a kernel fails: {str(error).strip().splitlines()[0]}"
-    return None if answer == 4 else f"torch sees it, but a kernel gave {answer} for 4"
+        return f"torch sees the GPU, but a test kernel fails: {str(error).strip().splitlines()[0]}"
+    return None if answer == 4 else f"torch sees the GPU, but a test kernel returned {answer} instead of 4"
 
 
 def _simulator() -> Check:

@@ -35,9 +35,11 @@ def judge(results: Results, gates: Gates) -> list[Judgement]:
             judgements += _judge_slowdown(comparison, results.runs, gates.max_slowdown)
         if results.unmatched_ranks:
             ranks = ", ".join(map(str, results.unmatched_ranks))
-            judgements.append((Outcome.NOT_JUDGED, f"these ranks were not measured on both sides: {ranks}"))
+            judgements.append((Outcome.NOT_JUDGED, f"these ranks were not measured in both runs: {ranks}"))
         if not results.comparisons:
-            judgements.append((Outcome.NOT_JUDGED, "--max-slowdown needs a time on both sides"))
+            judgements.append(
+                (Outcome.NOT_JUDGED, "--max-slowdown needs a step time for both the baseline and the candidate")
+            )
     for change in results.count_changes:
         if change.measure in gates.max_increase:
             judgements += _judge_count(change, gates.max_increase[change.measure])
@@ -61,13 +63,13 @@ def _judge_slowdown(comparison: Comparison, runs: list[Run], limit: float) -> It
     sides = [run for run in runs if {run.name, f"{run.name} {run.step_kind}"} & {comparison.baseline, name}]
     traces = [run for run in sides if not run.timing]
     if comparison.simulated:
-        yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so gate {name} with --max-increase"
+        yield Outcome.NOT_JUDGED, f"a simulated run has no step time, so check {name} with --max-increase instead"
     elif comparison.unlike:
         yield Outcome.NOT_JUDGED, comparison.unlike
     elif lacking := [run.name for run in traces if run.traced and run.traced.lacks_kernels]:
         yield Outcome.NOT_JUDGED, f"the trace of {lacking[0]} lacks some of the device's work"
     elif traces and len({run.on_gpu for run in sides}) > 1:
-        yield Outcome.NOT_JUDGED, f"only one of {comparison.baseline} and {name} has a GPU's work in it"
+        yield Outcome.NOT_JUDGED, f"only one of {comparison.baseline} and {name} has GPU activity"
     elif job:
         slowdown = job.delta_us / job.baseline_us
         least, most = (us / job.baseline_us for us in job.ci_us) if job.ci_us else (slowdown, slowdown)
@@ -77,16 +79,22 @@ def _judge_slowdown(comparison: Comparison, runs: list[Run], limit: float) -> It
         elif most > limit:
             yield Outcome.NOT_JUDGED, f"{name} measured {slowdown:+.1%}, and could be up to {most:.0%} slower"
         elif job.all_kinds_slowdown > limit:
-            yield Outcome.NOT_JUDGED, f"{name} is under the limit, but the mix of kinds makes the mean step longer"
+            yield (
+                Outcome.NOT_JUDGED,
+                f"{name} is under the limit, but its mean time over all kinds of steps is over the limit",
+            )
 
 
 def _judge_count(change: CountChange, limit: float) -> Iterator[Judgement]:
     if change.before is None or change.after is None:
-        yield Outcome.NOT_JUDGED, f"{change.baseline} and {change.candidate} have no like figures for {change.measure}"
+        yield (
+            Outcome.NOT_JUDGED,
+            f"{change.baseline} and {change.candidate} have no comparable measurement of {change.measure}",
+        )
     elif change.after > change.before * (1 + limit) + 1e-9:
         show = size if change.measure == "memory" else count
         rise = f"from {show(change.before)} to {show(change.after)}"
-        yield Outcome.TRIPPED, f"{change.candidate}'s {change.measure} rose {rise}, by over {limit * 100:g}%"
+        yield Outcome.TRIPPED, f"{change.candidate}'s {change.measure} rose {rise}, over the limit of {limit * 100:g}%"
 
 
 def exit_status(results: Results, judgements: list[Judgement]) -> int:

@@ -102,9 +102,9 @@ def parse_peaks(text: str | None) -> Peaks:
     for item in filter(None, (text or "").split(",")):
         key, _, rate = map(str.strip, item.partition("="))
         if key not in PEAK_NAMES:
-            raise DiagError(f"Unknown peak '{key}'. {suggest(key, PEAK_NAMES)}")
+            raise DiagError(f"Unknown peak rate '{key}'. {suggest(key, PEAK_NAMES)}")
         if not (re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?", rate) and float(rate)):
-            raise DiagError(f"The peak {key} needs a number above zero, as in bfloat16=989,bandwidth=3350.")
+            raise DiagError(f"The peak rate {key} needs a number above zero, as in bfloat16=989,bandwidth=3350.")
         peaks[key] = _in_base_units(key, float(rate))
     return peaks
 

@@ -70,7 +70,7 @@ class Nsys:
         ):
             flags |= {long: long, short or long: long}
         if "--output" not in flags:
-            raise DiagError(f"{self.path} does not answer as nsys does.")
+            raise DiagError(f"{self.path} does not seem to be nsys: its help lists no --output option.")
         return flags
 
     def export(self, report: Path, export: Path) -> None:

@@ -44,7 +44,8 @@ class Capture:
 
         if is_profiling():
             raise DiagError(
-                "A profiler is already running, and only one can. Stop it, or give its trace to diag.analyze()."
+                "A profiler is already running, and only one can run at a time. Stop it, or give its trace to "
+                "diag.analyze()."
             )
         script = Path(sys.argv[0] if sys.argv and sys.argv[0].endswith(".py") else "capture").name
         folder, self._evidence_folder = claim_evidence_folder(Path(self._out) if self._out else None, script)
@@ -85,7 +86,7 @@ class Capture:
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
-            print(f"diag wrote no report ({error!r}). Its evidence is in {self._folder}.", file=sys.stderr)
+            print(f"diag wrote no report ({error!r}). The recorded data is in {self._folder}.", file=sys.stderr)
 
     @property
     def results(self) -> Results:
@@ -157,7 +158,7 @@ def run_script(
         kept = " What was captured before that is kept." if evidence.timing.rounds_us or evidence.tracing.trace else ""
         evidence.status, evidence.error = "failed", f"The script {describe_exit(status)}.{kept}"
     elif not file.exists():
-        evidence.error = "The script never imported torch, or ended without letting diag save."
+        evidence.error = "The script never imported torch, or exited before diag could save its measurements."
     evidence.notes += [where_writes_went] if where_writes_went else []
     manifest = store.new_manifest("run", target)
     try:
@@ -190,7 +191,7 @@ def _conclude(folder: Path, evidence_folder: Path) -> Results:
         store.load(folder / store.MANIFEST, Manifest).target,
         [diagnose_evidence(evidence_folder, evidence_folder).run],
     )
-    own.notes.append(f"This is one rank of {job[1]}. For the table of all of them: diag analyze {folder}")
+    own.notes.append(f"This is one rank of {job[1]}. For a table of all ranks, run: diag analyze {folder}")
     publish(own, evidence_folder)
     if len(list(folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.RESULTS}"))) == job[1]:
         publish(diagnose_folder(folder), folder)

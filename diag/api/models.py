@@ -87,7 +87,10 @@ def check(
 def _as_target(model: Any, inputs: Any, step: Any) -> Iterator[tuple[str, str]]:
     if isinstance(model, (str, os.PathLike)):
         if inputs is not None or step is not None:
-            raise DiagError("A target brings its own inputs and step. Pass backends by name: backends=[...].")
+            raise DiagError(
+                "A file or hub target defines its own inputs and step, so do not pass them. Pass backends as a "
+                "keyword argument: backends=[...]."
+            )
         yield os.fspath(model), os.fspath(model)
         return
     if isinstance(inputs, Iterator):

@@ -91,7 +91,7 @@ def capture_target(
     keep_private(flags)
     profile_command(tool, Path(), None, flags)  # refuses a bad flag before anything is created
     with new_scheduler("nsys", target, jobs, out, progress) as scheduler, scheduler.running():
-        scheduler.manifest.notes.append("Times are from the traced steps.")
+        scheduler.manifest.notes.append("Times come from the traced steps, so they include profiler overhead.")
         for worker in scheduler.workers:
             scheduler.progress(f"{worker.job.name}: running under nsys", None)
             _capture_worker(tool, worker, flags)
@@ -113,7 +113,9 @@ def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> N
         try:
             status = run_under_nsys(command, worker_environment(job), log, job.options.timeout)
         except subprocess.TimeoutExpired:
-            return worker.fail("failed", f"Timed out after {job.options.timeout:.0f} s under nsys. See --timeout.")
+            return worker.fail(
+                "failed", f"Timed out after {job.options.timeout:.0f} s under nsys. To allow longer, raise --timeout."
+            )
         finally:
             log.seek(0)
             keep_log(log, evidence_folder / store.LOG)
@@ -121,7 +123,9 @@ def _capture_worker(tool: Nsys, worker: WorkerHandle, flags: Sequence[str]) -> N
     if replies:
         worker.accept(msgspec.json.decode(replies[-1].removeprefix(REPLY_MARK), type=Reply))
     if not worker.failure and len(replies) <= len(_STAGES):
-        worker.fail("failed", f"Under nsys the worker {describe_exit(_signal_or_status(status))}. See {store.LOG}.")
+        worker.fail(
+            "failed", f"Under nsys the worker process {describe_exit(_signal_or_status(status))}. See {store.LOG}."
+        )
     if not worker.failure:
         try:
             _export(tool, private, evidence_folder, names.CAPTURE)
@@ -191,7 +195,7 @@ def _export(tool: Nsys, private: Path, folder: Path, capture_range: str | None) 
         if raw := next(private.glob("*.qdstrm"), None):
             raise DiagError(
                 f"nsys recorded the run, but could not turn its raw stream into a report: its importer is missing or "
-                f"cannot start here. Convert it where Nsight Systems is whole, with `QdstrmImporter -i {raw}`, "
+                f"cannot start here. On a machine with a full Nsight Systems install, run `QdstrmImporter -i {raw}`, "
                 "and give the .nsys-rep to `diag analyze`."
             )
         shutil.rmtree(private, ignore_errors=True)

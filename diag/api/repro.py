@@ -33,14 +33,19 @@ def write_repro(run: Path, out: Path, operator: str | None = None) -> list[Path]
 def _of_model(results: Results, runs: list[Run], folder: Path) -> dict[str, str | bytes]:
     target, is_from_hub = Path(results.target), results.target.startswith("hf:")
     if results.command != "profile" or not (is_from_hub or target.suffix == ".py"):
-        raise DiagError("A whole model is reproduced from `diag profile` of a file or hf: model. Here, use --operator.")
+        raise DiagError(
+            "diag can reproduce a whole model only from a `diag profile` run of a file or hf: model. For this run, "
+            "use --operator."
+        )
     if not (is_from_hub or target.is_file()):
-        raise DiagError(f"{target} is not here. Run this from the folder in which it was profiled.")
+        raise DiagError(f"{target} was not found. Run `diag repro` from the folder in which you profiled it.")
     if not is_from_hub:
         _check_unchanged(target, results, folder)
     report = as_markdown(results).replace(str(target.resolve().parent) + os.sep, "")
     repairs = "".join(dict.fromkeys(f"\n- {as_text(repair)}" for run in runs for repair in run.repairs))
-    repaired = f"\n`thunder_repairs.py` makes these repairs, as the first run did:{repairs}\n" if repairs else ""
+    repaired = (
+        f"\n`thunder_repairs.py` applies these workarounds, as the original run did:{repairs}\n" if repairs else ""
+    )
     shapes = runs[0].environment.get("inputs", "")
     files: dict[str, str | bytes] = {
         "repro.py": model_script(runs),
@@ -68,7 +73,11 @@ def _of_operator(runs: list[Run], wanted: str) -> dict[str, str | bytes]:
     rows = [(run, row) for run in runs for row in run.operator_shapes if row.name in (wanted, f"aten::{wanted}")]
     if not rows:
         known = list(dict.fromkeys(row.name for run in runs for row in run.operator_shapes))[:8]
-        hint = f"It has {', '.join(known)}." if known else "It has no shapes: record with record_shapes=True."
+        hint = (
+            f"Its operators include {', '.join(known)}."
+            if known
+            else "It has no operator shapes: record the trace with record_shapes=True."
+        )
         raise DiagError(f"This run has no operator '{wanted}'. {hint}")
     run, row = max(rows, key=lambda pair: pair[1].kernel_us)
     share = f", which is {row.peak_share:.0%} of the device's {row.limit} peak" if row.peak_share else ""

@@ -12,7 +12,7 @@ from diag.cli import options, output
 @options.target_options
 @options.output_options
 def command(target: str, as_json: bool, fail_on: list[str], **settings: Any) -> int:
-    """Find TARGET's graph breaks and recompiles, and predict its CUDA-graph faults.
+    """Find TARGET's graph breaks and recompiles, and predict its CUDA-graph problems.
 
     Nothing is timed. On the CPU, which is the default, no kernel is compiled either. With --simulate, the CUDA graphs
     are really recorded and replayed, and launches, syncs and peak memory are counted.

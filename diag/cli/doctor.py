@@ -10,7 +10,7 @@ import msgspec
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def command(as_json: bool) -> None:
-    """Show which backends and tools work on this machine, and how to mend the rest."""
+    """Show which backends and tools work on this machine, and how to fix the rest."""
     from diag.doctor import examine
 
     # Libraries print and warn as they are imported.

@@ -19,7 +19,9 @@ class _WithProgram(click.Command):
 
 @click.command("nsys", cls=_WithProgram, context_settings={"ignore_unknown_options": True})
 @click.argument("rest", nargs=-1, type=click.UNPROCESSED, metavar="[TARGET] [NSYS_FLAGS] [-- PROGRAM ARGS]")
-@click.option("--backends", default="eager", metavar="A,B", help="For a TARGET.  [default: eager]")
+@click.option(
+    "--backends", default="eager", metavar="A,B", help="For a TARGET: the backends to capture.  [default: eager]"
+)
 @click.option("--dry-run", is_flag=True, help="Print the nsys command, and run nothing.")
 @click.option("--range", "capture_range", metavar="NAME", help="For a PROGRAM: record only inside this NVTX range.")
 @options.ranges_option
@@ -32,7 +34,7 @@ class _WithProgram(click.Command):
 def command(
     ctx: click.Context, /, rest: tuple[str, ...], dry_run: bool, as_json: bool, fail_on: list[str], **settings: Any
 ) -> int:
-    """Capture TARGET's steady steps, or any PROGRAM, under Nsight Systems, and diagnose the capture.
+    """Capture TARGET's steps after warm-up, or any PROGRAM, under Nsight Systems, and diagnose the capture.
 
     Flags that diag does not know go to `nsys profile`.
     """

@@ -8,9 +8,15 @@ from diag.cli import options, output
 @click.command("profile")
 @click.argument("target")
 @options.backends_option
-@click.option("--try-fixes", is_flag=True, help="Try the remedies that need no edit, and report what helps.")
 @click.option(
-    "--budget", type=click.FloatRange(min=0), default=600, metavar="SECONDS", help="For --try-fixes.  [default: 600]"
+    "--try-fixes", is_flag=True, help="Try the fixes that need no change to your code, and report which ones help."
+)
+@click.option(
+    "--budget",
+    type=click.FloatRange(min=0),
+    default=600,
+    metavar="SECONDS",
+    help="Time limit for --try-fixes.  [default: 600]",
 )
 @options.shape_options
 @options.simulate_option

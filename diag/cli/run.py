@@ -11,13 +11,17 @@ from diag.recording.plan import StepPlan
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
-@click.option("--step", metavar="WHAT", help="optimizer, module, or a class's or function's name.  [default: found]")
+@click.option(
+    "--step",
+    metavar="WHAT",
+    help="What marks a step: 'optimizer', 'module', or the name of a class or function.  [default: detected]",
+)
 @click.option(
     "--warmup",
     type=options.POSITIVE,
     default=StepPlan.warmup,
     metavar="N",
-    help=f"Steps to skip.  [default: {StepPlan.warmup}]",
+    help=f"Warm-up steps to skip.  [default: {StepPlan.warmup}]",
 )
 @click.option(
     "--timed",
@@ -37,9 +41,13 @@ from diag.recording.plan import StepPlan
     "--max-events",
     type=options.POSITIVE,
     metavar="N",
-    help="The most events in one trace.  [default: by the script's memory]",
+    help="Maximum number of profiler events in one trace.  [default: based on the script's memory use]",
 )
-@click.option("--stop", is_flag=True, help="End the script once diag has its steps, with no clean-up and no saving.")
+@click.option(
+    "--stop",
+    is_flag=True,
+    help="End the script as soon as diag has measured it. The script's own clean-up and saving do not run.",
+)
 @options.simulate_option
 @options.output_options
 @click.argument("script")

@@ -175,7 +175,10 @@ def _function_for(number: int, backend: str) -> str:
             executor = _EXECUTORS[stage]
         else:
             known = ", ".join([*_EXECUTORS, *_CHANGES])
-            raise DiagError(f"diag cannot write {stage} as a script. It can write {known}, or --operator.")
+            raise DiagError(
+                f"diag cannot write a script for the backend {stage}, only for {known}. To reproduce one operator, "
+                "use --operator."
+            )
     return f"\n\ndef backend_{number}(model):\n" + "".join(f"    {line}\n" for line in (*changes, f"return {executor}"))
 
 
@@ -196,10 +199,13 @@ def hub_model(name: str, run: Run) -> str:
     shapes = re.findall(r"(\w+)(\[[\d, ]*\])", run.environment.get("inputs", ""))
     if not names or len(names) != len(shapes) or run.options.get("padded") or run.options.get("task") == "generate":
         raise DiagError(
-            "A hub model is reproduced from a forward or training run without --padded. Here, use --operator."
+            "diag can reproduce a hub model only from a forward or training run without --padded. For this run, use "
+            "--operator."
         )
     if run.options.get("trust_remote_code"):
-        raise DiagError("A model that runs its own code cannot be rebuilt from its config. Here, use --operator.")
+        raise DiagError(
+            "A model that needs --trust-remote-code cannot be rebuilt from its config. For this run, use --operator."
+        )
     inputs = {key: (dtype, json.loads(shape)) for key, (dtype, shape) in zip(names, shapes, strict=True)}
     return _HUB_MODEL.format(name=name, kind=run.environment["model"], inputs=inputs)
 
@@ -247,7 +253,10 @@ def operator_script(run: Run, row: OperatorShape) -> str:
     elif _ONLY_TENSORS.fullmatch(row.name):
         function = f"torch.ops.aten.{short}"
     else:
-        raise DiagError(f"{row.name} needs more than shapes. diag can write products, attention and simple arithmetic.")
+        raise DiagError(
+            f"{row.name} cannot be rebuilt from its input shapes alone. --operator supports matrix products, "
+            "attention and simple arithmetic."
+        )
     scalar = ", 2.0" if len(shapes) == 1 and short in ("add", "sub", "mul", "div") else ""
     return (
         "import statistics\nimport time\n\nimport torch\n"

@@ -134,7 +134,7 @@ def _dialect_of(text: str, path: Path) -> _Dialect:
             else _Dialect(list(COLUMNS), ends_a_line=text[-1:] in "\r\n", has_header=False)
         )
     except (ValueError, csv.Error) as error:
-        raise DiagError(f"Cannot append to {path}: {error}. The file is untouched; name another one.") from None
+        raise DiagError(f"Cannot append to {path}: {error}. The file is unchanged. Give --csv another file.") from None
 
 
 def _dialect(text: str) -> _Dialect:
@@ -155,7 +155,7 @@ def _dialect(text: str) -> _Dialect:
         raise ValueError(f"its header has {repeated[0]} twice")
     body = "".join(lines[number + 1 :])
     if body.count('"') % 2:
-        raise ValueError("a quotation mark is never closed, so it would swallow the new rows")
+        raise ValueError("a quotation mark is never closed, so the new rows would become part of that field")
     rows = list(csv.DictReader(io.StringIO(body, newline=""), header, delimiter=delimiter))
     identities = {tuple((row[column] or "").strip() for column in _IDENTITY) for row in rows}
     newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text else "\n"
