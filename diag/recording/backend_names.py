@@ -22,7 +22,7 @@ class Backend:
 
 
 BACKENDS = {
-    "eager": Backend("eager", "the model as it is"),
+    "eager": Backend("eager", "the unmodified model"),
     "compile": Backend("torch_compile", "torch.compile; compile:NAME picks a Dynamo backend"),
     "reduce-overhead": Backend("torch_compile", "torch.compile with CUDA graphs", cuda_graphs=True),
     "max-autotune": Backend("torch_compile", "torch.compile with autotuning and CUDA graphs", cuda_graphs=True),
@@ -41,7 +41,7 @@ BACKENDS = {
     "int4": Backend("quantize", "torchao int4 weights", executes=False),
     "fp8": Backend("quantize", "torchao float8 weights", executes=False),
 }
-_CUSTOM = Backend("custom", "the user's own", executes=False)
+_CUSTOM = Backend("custom", "a user-defined backend", executes=False)
 
 
 def entry_points() -> dict[str, metadata.EntryPoint]:

@@ -23,12 +23,16 @@ class Fault(Enum):
 
 
 _ON_THE_SIMULATOR = {
-    Fault.NO_SUCH_GPU: "One GPU is simulated, unless you ask for more, as with --simulate 2xa100.",
-    Fault.ENDLESS_READS: "No kernel runs on a simulated GPU, so the value that would end this loop never comes.",
+    Fault.NO_SUCH_GPU: "Only one GPU is simulated by default. To simulate more, give a count, as in --simulate 2xa100.",
+    Fault.ENDLESS_READS: (
+        "No kernel runs on a simulated GPU, so the tensor value that would end this loop is never computed."
+    ),
     Fault.NOT_SIMULATED: "The simulated GPU has no cuSOLVER, cuSPARSE or memory shared between processes.",
-    Fault.NOT_OVERLAID: "Under simulation, writes go to a private copy of your files, which does not allow this one. "
-    "See docs/simulator.md.",
-    None: "If this depends on a tensor's value, the cause may be that a simulated GPU computes none.",
+    Fault.NOT_OVERLAID: (
+        "Under simulation, writes go to a private copy of your files, which does not support this file operation. "
+        "See docs/simulator.md."
+    ),
+    None: "If this error depends on a tensor's value, the cause may be that a simulated GPU computes no values.",
 }
 
 

@@ -25,7 +25,7 @@ FIXES = {
     ),
     "mark-step": Fix(
         marks_steps=True,
-        caveat="each step may overwrite the last one's outputs",
+        caveat="each step may overwrite the previous step's outputs",
     ),
     "compile-forward": Fix(compile_with={}),
     "dynamic-shapes": Fix(
@@ -36,16 +36,16 @@ FIXES = {
     ),
     "recompile-limit": Fix(
         setup="torch._dynamo.config.recompile_limit = 64",
-        caveat="start-up compiles more variants",
+        caveat="start-up takes longer, because more variants are compiled",
     ),
     "sdpa": Fix(setup='model.set_attn_implementation("sdpa")'),
     "static-cache": Fix(
         setup='model.generation_config.cache_implementation = "static"',
-        caveat="the cache takes its full size from the start",
+        caveat="the KV cache is allocated at its full size from the start",
     ),
     "cuda-graphs": Fix(
         compile_with={"mode": "reduce-overhead"},
-        caveat="each call overwrites the last one's outputs, so clone any that you keep",
+        caveat="each call overwrites the previous call's outputs, so clone any that you keep",
     ),
     "tf32": Fix(
         setup='torch.set_float32_matmul_precision("high")',
@@ -53,7 +53,7 @@ FIXES = {
     ),
     "autocast": Fix(
         setup='model.forward = torch.autocast("cuda", dtype=torch.bfloat16)(model.forward)',
-        caveat="products keep 7 bits of mantissa, not 23, so check the model's accuracy",
+        caveat="matrix products keep 7 bits of mantissa, not 23, so check the model's accuracy",
         tolerance=8e-2,
     ),
     "channels-last": Fix(

@@ -13,8 +13,8 @@ from diag.recording.launchers import rank_and_world
 
 _RANKS_START_WITHIN_S = 2.0
 CUPTI_STAYS = (
-    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, and others have measured 10 to 20% slower "
-    "steps from that. For a long job, use --stop and start it again without diag."
+    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, which is reported to slow steps by 10 to "
+    "20%. For a long job, use --stop, and then restart the job without diag."
 )
 
 
@@ -96,7 +96,9 @@ def claim_evidence_folder(out: Path | None, target: str) -> tuple[Path, Path]:
         if evidence_folder.exists() or (folder / store.RESULTS).exists():
             raise DiagError(f"{folder} already holds a run, and a run is never overwritten. Choose another --out.")
         if any(not entry.name.startswith("rank-") for entry in evidence_folder.parent.glob("*")):
-            raise DiagError(f"{evidence_folder.parent} holds files that are not this job's. Choose another --out.")
+            raise DiagError(
+                f"{evidence_folder.parent} holds files that do not belong to this job. Choose another --out."
+            )
     try:
         evidence_folder.mkdir(parents=True)
     except OSError as error:

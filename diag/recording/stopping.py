@@ -66,7 +66,10 @@ class Stopper:
             if time.monotonic() - changed_s > (_SAVE_QUIET_S if awaited else _LOG_QUIET_S):
                 break
             if awaited and not has_spoken and time.monotonic() - began_s > 1:
-                print(f"diag: before stopping, waiting for what may be a save: {', '.join(awaited)}", file=sys.stderr)
+                print(
+                    f"diag: waiting before stopping, because the script may be saving files: {', '.join(awaited)}",
+                    file=sys.stderr,
+                )
                 has_spoken = True
         if left := [name for name in _work_under_way() if name not in lasting]:
             print(f"diag: stopping, although these have not finished: {', '.join(left)}", file=sys.stderr)

@@ -28,7 +28,7 @@ def apply(context: Context, name: str) -> None:
     if not before:
         context.no_effect(name, "the model has no attention that transformers or diffusers can switch")
     elif wanted not in after:
-        context.no_effect(name, f"the model keeps its {', '.join(sorted(after))} attention")
+        context.no_effect(name, f"the model still uses {', '.join(sorted(after))} attention")
     elif before == after and not _is_contrasted(context, name):
         context.no_effect(name, f"the model already used {wanted} attention, so this is the same as eager")
     context.recorder.evidence.environment["attention"] = ", ".join(sorted(after)) or "the model's own"

@@ -20,7 +20,7 @@ from diag.recording.recorder import Recorder
 from diag.recording.targets.workload import Workload
 
 Forward = Callable[..., Any]
-GRAPHS_WITHOUT_A_GPU = "Without a GPU, use --simulate, or `diag check` to predict CUDA-graph faults."
+GRAPHS_WITHOUT_A_GPU = "Without a GPU, use --simulate, or `diag check` to predict CUDA-graph problems."
 
 
 @dataclass
@@ -86,7 +86,7 @@ def _module_of(backend: Backend) -> Any:
 def require(spec: str, device: torch.device) -> None:
     for name, backend in parse_backend(spec):
         if backend.own_cuda_runtime and is_simulated(device_name(device)):
-            raise Unavailable(f"{name} reaches the GPU past torch, where the simulated GPU cannot follow it.")
+            raise Unavailable(f"{name} calls CUDA without going through torch, so it cannot run on the simulated GPU.")
         getattr(_module_of(backend), "require", lambda *_: None)(device, name)
 
 

@@ -31,7 +31,10 @@ def apply(context: Context, name: str) -> None:
     if result is not None and result is not workload.model:
         workload.model = result
     elif _state(context) == before and is_simulated(context.recorder.evidence.device):
-        context.recorder.blind(Probe.BACKEND_EFFECT, "it may have changed only values, which a simulated GPU lacks")
+        context.recorder.blind(
+            Probe.BACKEND_EFFECT,
+            "the backend may have changed only tensor values, which a simulated GPU does not compute",
+        )
     elif _state(context) == before:
         context.no_effect(name, "it returned the same model, with the same modules, weights and settings")
     context.tolerance = max(context.tolerance, getattr(function, "tolerance", 0.0))

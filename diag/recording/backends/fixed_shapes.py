@@ -47,7 +47,10 @@ def _filled(leaves: list[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
 def replace_per_shape(context: Context, name: str, build: Build, opaque: bool = False) -> None:
     """With `opaque`, the trace marks the calls as work that the profiler cannot see into."""
     if context.workload.generates:
-        raise Unavailable(f"{name} cannot follow generate()'s growing cache. Use --task forward, or compile.")
+        raise Unavailable(
+            f"{name} needs fixed shapes, but the KV cache grows during generate(). Use --task forward, or the compile "
+            "backend."
+        )
     built: list[Runner] = []
     label: list[Range] = []
 

@@ -23,7 +23,9 @@ def require(device: torch.device, name: str) -> None:
     import onnxruntime
 
     if _provider(device) not in onnxruntime.get_available_providers():
-        raise Unavailable(f"This {name} has no CUDA support: pip uninstall onnxruntime, then pip install {runtime}")
+        raise Unavailable(
+            f"The installed {name} has no CUDA support: pip uninstall onnxruntime, then pip install {runtime}"
+        )
 
 
 def apply(context: Context, name: str) -> None:

@@ -39,7 +39,7 @@ def apply(context: Context, name: str) -> None:
         for module in modules:
             quantization.quantize_(module, _only_quantising(getattr(quantization, config)()))
     except ImportError as error:
-        raise Unavailable(f"torchao needs another package for {name}. Install what it asks for: {error}") from None
+        raise Unavailable(f"torchao needs another package for {name}. Install the one named here: {error}") from None
     weights = [weight for module in modules for weight in module.parameters()]
     changed = sum(weight.numel() for weight in weights if type(weight) is not torch.nn.Parameter)
     if not changed:

@@ -44,9 +44,9 @@ def why_not_trace_python() -> str | None:
     """What keeps torch's tracer of Python calls from running beside this program, if anything does."""
     monitoring = getattr(sys, "monitoring", None)
     if sys.getprofile() or threading.getprofile() or (monitoring and monitoring.get_tool(monitoring.PROFILER_ID)):
-        return "a Python profiler such as cProfile is running, and would be displaced"
+        return "a Python profiler such as cProfile is running, and torch's Python tracer would replace it"
     if torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl:  # it reads `self` there, unchecked
-        return "the program has replaced Module.__call__, on which torch's tracer can crash"
+        return "the program has replaced Module.__call__, which can crash torch's Python tracer"
     return None
 
 

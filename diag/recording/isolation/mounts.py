@@ -189,7 +189,7 @@ def main() -> None:
         os.chroot(scratch / "root")
         os.chdir(folder)
     except OSError as error:
-        sys.exit(f"diag: the user's files cannot be protected here, so nothing was run: {error.strerror}")
+        sys.exit(f"diag: your files cannot be protected here, so nothing was run: {error.strerror}")
     os.execv(command[0], command)
 
 

@@ -21,10 +21,10 @@ _LAUNCHER = Path(__file__).with_name("mounts.py")
 _WRITTEN = "files"
 _NAMES_LISTED = 5
 _REFUSAL = (
-    "A simulated GPU computes no values, so what a program saves there is worthless. diag runs it only where it can "
-    "keep those writes from your files, and here it cannot ({}). It needs Linux 5.11 or later with user namespaces, or "
-    "root. In Docker, add `--cap-add SYS_ADMIN --security-opt apparmor=unconfined`. On Ubuntu 24.04, run "
-    "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
+    "A simulated GPU computes no values, so any file that the program saves would hold garbage. diag simulates only "
+    "where it can keep those writes away from your files, and here it cannot ({}). This needs Linux 5.11 or later "
+    "with user namespaces, or root. In Docker, add `--cap-add SYS_ADMIN --security-opt apparmor=unconfined`. On "
+    "Ubuntu 24.04, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
 )
 
 
@@ -102,7 +102,7 @@ def _summary(written: list[Path], deleted: int, folder: Path) -> str | None:
         listed = ", ".join(names[:_NAMES_LISTED]) + (", and others" if len(names) > _NAMES_LISTED else "")
         sentences.append(f"It wrote {plural(len(names), 'file')} ({listed}), which went to {folder} instead.")
     if deleted:
-        sentences.append(f"It deleted or renamed {plural(deleted, 'file')}, in its own view only.")
+        sentences.append(f"It deleted or renamed {plural(deleted, 'file')}, but only in its private copy.")
     return " ".join(["The simulated run left your files as they were.", *sentences]) if sentences else None
 
 

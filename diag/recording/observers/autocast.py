@@ -11,8 +11,8 @@ from diag.recording.hooks.patching import watch_calls
 from diag.recording.recorder import Recorder
 
 _WARNING = (
-    "The code asks for autocast on {0}, which has no effect on a CPU. It ran in full precision here, so its times and "
-    "kernels are not those that it has there."
+    "The code asks for autocast on {0}, which has no effect on a CPU. The model ran in full precision here, so its "
+    "times and kernels differ from those on {0}."
 )
 
 

@@ -98,7 +98,10 @@ class DynamoProbe:
                 self._witness(Probe.GRAPH_BREAKS, SignalKind.BREAK)
         for probe, kind in self._witnessed:
             if not self.recorder.saw(kind, *_ALSO_EXPLAINED_BY.get(kind, ())):
-                self.recorder.blind(probe, "Dynamo's own state shows one, but diag did not recognise its message")
+                self.recorder.blind(
+                    probe,
+                    "Dynamo's internal state shows that this happened, but diag did not recognise Dynamo's log message",
+                )
 
     def _witness(self, probe: Probe, kind: SignalKind) -> None:
         if not self.recorder.muted:

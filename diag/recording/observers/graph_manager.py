@@ -23,7 +23,7 @@ _STATES = {"run_eager": "warm-up", "record_function": "recording", "execute_node
 _STATIC_INPUT_MOVED = "StaticInputIdxMismatch"
 _MISMATCHES = {
     _STATIC_INPUT_MOVED: "a parameter's or buffer's address changed",
-    "CudagraphManagedIdxMismatch": "an input that an earlier graph made has moved",
+    "CudagraphManagedIdxMismatch": "an input produced by an earlier graph changed its address",
     "ExpectedDeadIndicesBeforeGraphMismatch": "an earlier output lives longer than when the graph was recorded",
 }
 _LOGGERS = ("cudagraph_utils.__cudagraphs", "cudagraph_utils.__perf_hints", "utils.__perf_hints")
@@ -135,7 +135,7 @@ class GraphManagerProbe:
             if not steady or state in ("replay", "ungraphed"):
                 continue
             reason = _MISMATCHES.get(call.mismatch or "", call.mismatch) or (
-                "an earlier output waits for its backward pass" if call.pending else None
+                "the backward pass of an earlier output has not run yet" if call.pending else None
             )
             if reason:
                 moved = call.mismatch == _STATIC_INPUT_MOVED
@@ -178,11 +178,12 @@ class GraphManagerProbe:
             signal.per_step = misses / max(evidence.graphs.observed_steps, 1)
         if self._partly_graphed and not partitions:
             self.recorder.add(
-                SignalKind.GRAPH_PARTITION, text="the compile cache keeps no reason; an empty one finds it"
+                SignalKind.GRAPH_PARTITION,
+                text="the compile cache does not store the reason; run with an empty cache to see it",
             )
         is_unexplained = expected and not (skips or partitions) and "torch._dynamo" in sys.modules
         if is_unexplained and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
-            why = "torch counted a skipped graph, but diag did not recognise its message"
+            why = "torch counted a skipped CUDA graph, but diag did not recognise torch's log message"
             self.recorder.blind(Probe.GRAPH_MISSES, why)
 
 

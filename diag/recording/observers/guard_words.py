@@ -23,9 +23,9 @@ _PHRASES = (
     (r"___check_obj_id\((.+), \d+\).*", r"\1 is now another object", GuardChange.OBJECT),
     (r"___check_type_id\((.+), \d+\).*", r"the type of \1 changed", GuardChange.OBJECT),
     (r"(.+) is None$", r"\1 is no longer None", GuardChange.LAZY_ATTRIBUTE),
-    (r".*hasattr\(.*", r"this no longer held: \g<0>", GuardChange.LAZY_ATTRIBUTE),
-    (r".*\.(size|stride)\(\).*", r"this no longer held: \g<0>", GuardChange.SHAPE),
-    (r".*", r"this no longer held: \g<0>", None),
+    (r".*hasattr\(.*", r"this guard failed: \g<0>", GuardChange.LAZY_ATTRIBUTE),
+    (r".*\.(size|stride)\(\).*", r"this guard failed: \g<0>", GuardChange.SHAPE),
+    (r".*", r"this guard failed: \g<0>", None),
 )
 _VALUES = {bool: None, int: GuardChange.INTEGER, float: GuardChange.NUMBER, str: GuardChange.OBJECT}
 

@@ -92,7 +92,7 @@ class LineRanges:
     @contextmanager
     def marking(self) -> Iterator[None]:
         if sys.gettrace():
-            self._recorder.blind(Probe.SOURCE_LINES, "a debugger or a coverage tool is tracing them")
+            self._recorder.blind(Probe.SOURCE_LINES, "a debugger or a coverage tool is already tracing Python lines")
             yield
             return
         try:

@@ -33,7 +33,10 @@ def sampling_stacks(recorder: Recorder, host: HostWatch) -> Iterator[None]:
             with recorder.probing(Probe.STACK_SAMPLES):
                 _name_built_in_calls([*host.log.stalls, *host.log.samples])
         if len(host.log.stalls) >= MAX_STALLS:
-            recorder.note(f"diag samples overdue steps {MAX_STALLS} times at most, so later ones were not sampled.")
+            recorder.note(
+                f"diag samples the stack of unusually slow steps at most {MAX_STALLS} times, so later slow steps were "
+                "not sampled."
+            )
 
 
 class _Sampler:

@@ -78,7 +78,7 @@ def _why(entry: Any) -> str:
             entry.prologue_fn(*names_in_call["args"], **names_in_call["kwargs"])
     except Exception as error:  # whatever the failed check raises is the reason
         return quoted(" ".join(str(error).split()).rstrip(".") or type(error).__name__, 200)
-    return "the earlier entry's checks pass now"
+    return "the reason is unknown, as the checks of Thunder's earlier cache entry now pass"
 
 
 def fx_functions(backend: Any) -> list[Callable[..., Any]]:

@@ -63,7 +63,7 @@ class WrapperProbe:
         if len(self.wrappers) < MAX_WRAPPERS:
             self._register(context, function, locations.locate(callers))
         else:
-            self.recorder.warn(f"diag follows the first {MAX_WRAPPERS:,} calls of torch.compile, and not the rest.")
+            self.recorder.warn(f"diag tracks only the first {MAX_WRAPPERS:,} calls of torch.compile.")
 
     def _register(self, context: Any, function: Any, at: Location) -> None:
         owner = getattr(function, "__self__", function)

@@ -120,9 +120,12 @@ class WorkerHandle:
                 return msgspec.json.decode(self._replies.get(timeout=0.2), type=Reply)
             if status is not None:
                 killed = status == -getattr(signal, "SIGKILL", 9)
-                message = f"The worker {describe_exit(status)}. It was {stage.value}; see {store.LOG}."
+                message = f"The worker process {describe_exit(status)}. It was {stage.value}; see {store.LOG}."
                 return Reply(failure="out-of-memory" if killed else "failed", message=message)
-        return Reply(failure="failed", message=f"Timed out after {timeout_s:.0f} s, {stage.value}. See --timeout.")
+        return Reply(
+            failure="failed",
+            message=f"Timed out after {timeout_s:.0f} s, {stage.value}. To allow longer, raise --timeout.",
+        )
 
     def accept(self, reply: Reply) -> None:
         self.evidence = reply.evidence or self.evidence

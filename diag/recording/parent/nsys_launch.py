@@ -26,7 +26,7 @@ def profile_command(nsys: Nsys, folder: Path, capture_range: str | None, extra: 
             raise DiagError(f"Neither diag nor this nsys has an option {flag}. {hint}")
         theirs.add(known[flag])
     if "--output" in theirs:
-        raise DiagError("diag names nsys's output itself. Choose the run folder with --out.")
+        raise DiagError("diag sets nsys's output file itself. Choose the run folder with --out.")
     ours = {
         "--trace": "cuda,nvtx",
         "--cuda-graph-trace": "node",

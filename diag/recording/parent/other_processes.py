@@ -22,4 +22,4 @@ def other_processes_note(processes: list[tuple[str, str]]) -> str | None:
     if not processes:
         return None
     listed = ", ".join(f"{pid} ({memory})" for pid, memory in processes[:5])
-    return f"Other processes were using this machine's GPUs when the run began, and may disturb it: {listed}."
+    return f"Other processes were using this machine's GPUs when the run began, and may affect the timings: {listed}."

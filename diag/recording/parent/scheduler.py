@@ -28,7 +28,7 @@ _IN_TURNS = {Stage.TIMED_ROUND: "timing", Stage.END_TIMING: "timing", Stage.TRAC
 _PREPARATION = (Stage.LOAD, Stage.FIRST_CALL, Stage.SETTLE, Stage.CHECK_OUTPUTS)
 _CANNOT_SHARE: dict[Failure | None, str] = {
     "out-of-memory": "The backends may not fit in memory together",
-    "device-busy": "The GPU serves only one process, and each backend has its own",
+    "device-busy": "The GPU accepts only one process, and the backends each need their own",
 }
 
 
@@ -202,7 +202,7 @@ class Scheduler:
         self._predict(helper)
         if helper.failure:
             evidence.blind_probes[Probe.GRAPH_MISSES] = (
-                f"a CPU runs none, and predicting failed: {helper.evidence.error}"
+                f"CUDA graphs do not run on a CPU, and the prediction failed: {helper.evidence.error}"
             )
             return
         evidence.graphs.predicts_graphs = True
@@ -215,4 +215,4 @@ def _mark_interrupted(evidence: Evidence) -> None:
     if evidence.timing.rounds_us:
         evidence.warnings.append("The run was interrupted after timing began, so this backend's diagnosis is partial.")
     else:
-        evidence.status, evidence.error = "failed", "Interrupted before it was timed."
+        evidence.status, evidence.error = "failed", "The run was interrupted before this backend was timed."

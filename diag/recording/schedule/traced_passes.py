@@ -24,12 +24,12 @@ from diag.trace import names
 
 MAX_STEPS_BETWEEN_TRACES = 64
 _HANGS = (
-    "With {}, the profiler can hang on a CUDA graph's replay. This program has graphs, so diag timed it and did not "
-    "trace it. For a trace, upgrade the toolkit or turn the graphs off."
+    "With {}, the profiler can hang on a CUDA graph's replay. This program uses CUDA graphs, so diag timed it and "
+    "did not trace it. For a trace, upgrade the CUDA toolkit or turn CUDA graphs off."
 )
 _RANGE_STAYS_OPEN = (
     "A record_function range that began in the traced steps stayed open, and torch can crash if it ends under another "
-    "profiler. So diag recorded no stacks, and has no lines or layers."
+    "profiler. So diag recorded no stacks, and cannot attribute time to lines or layers."
 )
 
 
@@ -150,7 +150,9 @@ def mark_for_nsys(recording: Recording) -> Waiting[None]:
 
 def _may_trace(recording: Recording) -> bool:
     if recording.is_traceable and kineto.is_profiling():
-        recording.stop_tracing("Another profiler was running, and only one can, so diag did not trace the steps.")
+        recording.stop_tracing(
+            "Another profiler was running, and only one can run at a time, so diag did not trace the steps."
+        )
     if recording.devices[0].type == "cuda" and (toolkit := toolkit_that_hangs_on_graphs()):
         recording.observers.captures.before_capture = partial(recording.stop_tracing, _HANGS.format(toolkit))
         if has_graphs():

@@ -97,8 +97,8 @@ class Tracing:
 
     def end_for_events(self) -> None:
         by_memory = self._most_events < self._allowed_events
-        remedy = "Free memory allows no more." if by_memory else self._budget.remedy
-        self._end_over_budget(f"its budget of {self._most_events:,} events", remedy)
+        remedy = "There is not enough free memory to record more." if by_memory else self._budget.remedy
+        self._end_over_budget(f"its limit of {self._most_events:,} events", remedy)
 
     def close(self, wait: bool = True) -> None:
         """On another thread, it asks the profiler's own to do so, and waits a moment."""
@@ -129,7 +129,7 @@ class Tracing:
         if self._events() > self._most_events:
             self.end_for_events()
         elif self._budget.limits_time and time.monotonic() - self._step_began_s > self._longest_s:
-            self._end_over_budget(f"its budget of {duration(self._longest_s * 1e6)} for one step", "")
+            self._end_over_budget(f"its limit of {duration(self._longest_s * 1e6)} for one step", "")
         if self._is_ending and self.is_open:
             self._thread.interrupt()
         return _RETRY_EVERY_S if self._is_ending else _LOOK_EVERY_S

@@ -16,7 +16,7 @@ from diag.recording.script.script_run import ScriptRun
 from diag.recording.script.step_finder import StepFinder
 from diag.recording.stopping import Stopper
 
-_RANKS_END_TOGETHER = "With --stop, every rank ends after {} steps, and this one wanted more. Raise --traced."
+_RANKS_END_TOGETHER = "With --stop, every rank ends after {} steps, but this rank needed more. Raise --traced."
 
 
 def attach(encoded_settings: str) -> None:
@@ -47,7 +47,7 @@ class _Attachment:
 
     def _say_if_slowed(self) -> None:
         if self._run.done and self._run.slows_what_follows():  # now, since the report comes only when the script ends
-            print(f"diag: measured. {CUPTI_STAYS}", file=sys.stderr)
+            print(f"diag: finished measuring. {CUPTI_STAYS}", file=sys.stderr)
 
     def _at_exit(self) -> None:
         if not self._run.recorder.is_forked:

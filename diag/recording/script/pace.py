@@ -41,7 +41,7 @@ class ScriptPace(Pace):
                 evidence.timing.steps_per_round, evidence.timing.sync = 1, "step"
             yield min(evidence.timing.steps_per_round, left)
         if PREFILL in self._kinds_seen - set(evidence.timing.kind_counts):
-            evidence.notes.append("No prefill fell among the timed steps. To measure one, raise --timed.")
+            evidence.notes.append("None of the timed steps was a prefill. To measure one, raise --timed.")
 
     def settling_steps(self) -> int:
         return 0

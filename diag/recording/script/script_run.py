@@ -224,7 +224,7 @@ class ScriptRun:
     def _said_at_once(self, error: Exception) -> str:
         """The report comes only when the script ends, if it can be written at all."""
         cause = str(error) if isinstance(error, DiagError) else redact(repr(error))
-        why = f"diag stopped measuring{'' if self.will_stop else ', and the script goes on'}: {cause}"
+        why = f"diag stopped measuring{'' if self.will_stop else ', and the script continues'}: {cause}"
         with suppress(OSError, ValueError):
             print(why, file=sys.stderr)
         return why
@@ -243,7 +243,10 @@ def _leave_forked_child(run: "weakref.ref[ScriptRun]") -> None:
 
 def _too_soon(seen: int, plan: StepPlan) -> str:
     if not seen:
-        return "No step was seen. Name the module class or function that makes one with --step, or call run.step()."
+        return (
+            "diag found no steps. Use --step to name the module class or function that runs one step, or call "
+            "run.step()."
+        )
     return (
         f"The loop ended after {seen} of the {max(plan.total, seen + 1)} steps that diag needs. "
         "Run it for longer, or lower --warmup, --timed and --traced."

@@ -89,12 +89,16 @@ class StepFinder:
         """Why no step was found, where that is known."""
         if self.source is None and self.has_optimizer:
             return (
-                "The script makes an optimizer, and it never stepped. To take model calls as steps, use --step module."
+                "The script creates an optimizer but never calls its step(). To treat model calls as steps, use "
+                "--step module."
             )
         if self.source is None and self._cannot_search:
             return f"diag cannot look for a function '{self.wanted}' while a Python profiler runs. Leave out --step."
         if self.source is None and self.wanted not in (None, "module"):
-            return f"Nothing named '{self.wanted}' was called. --step takes optimizer, module, or a class or function."
+            return (
+                f"Nothing named '{self.wanted}' was called. --step takes 'optimizer', 'module', or the name of a "
+                "class or function."
+            )
         return None
 
     def _watch(self, owner: Any, name: str, on_call: Callable[..., Leave | None]) -> None:

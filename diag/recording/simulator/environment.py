@@ -15,7 +15,7 @@ def prepare_simulator(progress: Callable[[str, float | None], None] | None = Non
     toolchain = find_toolchain()
     place_for_writes()
     if progress and not build_folder(toolchain).exists():
-        progress("building the simulated GPU, once", None)
+        progress("building the simulated GPU (first use only)", None)
     built(toolchain)
 
 

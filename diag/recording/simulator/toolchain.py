@@ -27,7 +27,7 @@ class Toolchain:
 
 def find_toolchain() -> Toolchain:
     if sys.platform != "linux":
-        raise _cannot("it needs Linux. A Linux container serves, with no GPU.")
+        raise _cannot("it needs Linux. A Linux container works, and needs no GPU.")
     torch_folder = _package_folder("torch")
     if torch_folder is None:
         raise _cannot(f"torch is not installed. {_INSTALL_TORCH}")

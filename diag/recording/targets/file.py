@@ -51,9 +51,9 @@ def load_file(target: str, options: Options, device: torch.device) -> Workload:
     sys.argv = [target]
     offered = vars(import_file(Path(target), fresh=True))
     if not (callable(offered.get("get_model")) or "model" in offered or inspect.isclass(offered.get("Model"))):
-        raise DiagError(f"{target} offers no model. Define get_model(), or `model`, or a class Model. {_FOR_SCRIPTS}")
+        raise DiagError(f"{target} defines no model. Define get_model(), or `model`, or a class Model. {_FOR_SCRIPTS}")
     if "get_inputs" not in offered and "inputs" not in offered:
-        raise DiagError(f"{target} offers no inputs. Define get_inputs(), or `inputs`. {_FOR_SCRIPTS}")
+        raise DiagError(f"{target} defines no inputs. Define get_inputs(), or `inputs`. {_FOR_SCRIPTS}")
     return _build(target, offered, options, device)
 
 
@@ -94,7 +94,9 @@ def _build(target: str, offered: Mapping[str, Any], options: Options, device: to
     cycled = isinstance(made, (Iterator, torch.utils.data.DataLoader))
     inputs = list(islice(made, MAX_CYCLE + 1)) if cycled else [made]
     if not inputs or (made is None and "step" not in offered):
-        raise DiagError(f"{target} gives no inputs. Return a tensor, tuple, list or dict, or yield some.")
+        raise DiagError(
+            f"{target} gives no inputs. In get_inputs(), return a tensor, tuple, list or dict, or yield batches."
+        )
     own_devices = _chosen_devices(model, options)
     device = own_devices[0] if own_devices else device
     is_split = len(own_devices) > 1
@@ -111,10 +113,12 @@ def _build(target: str, offered: Mapping[str, Any], options: Options, device: to
         workload.at = _assignment_of_model(offered["__file__"])
     workload.device = next(filter(is_asynchronous, own_devices), None)
     if is_split:
-        workload.notes.append(f"The model is split over {', '.join(map(str, own_devices))}, and was left so.")
+        workload.notes.append(f"The model is split over {', '.join(map(str, own_devices))}, so diag did not move it.")
     if cycled:
         capped = f"the first {MAX_CYCLE}" if len(inputs) > MAX_CYCLE else str(len(inputs))
-        workload.notes.append(f"Steps cycle through {capped} inputs, made beforehand. `diag run` times a loader too.")
+        workload.notes.append(
+            f"Steps cycle through {capped} inputs, loaded in advance. To time data loading too, use `diag run`."
+        )
     batches = {tensors[0].shape[0] for each in workload.inputs if (tensors := tensors_in(each)) and tensors[0].ndim}
     if options.batch_size or len(batches) == 1:
         workload.work_per_step["samples"] = options.batch_size or batches.pop()

@@ -24,7 +24,7 @@ def loading(target: str) -> Iterator[None]:
             raise
         text = " ".join(str(error).split())
         if "trust_remote_code" in text:
-            cause = "It needs to run its own code. If you trust it, add --trust-remote-code."
+            cause = "The model needs to run code from its repository. If you trust that code, add --trust-remote-code."
         elif "does not recognize this architecture" in text or "Unrecognized" in text:
             cause = "This version of the library does not support its architecture."
         elif any(word in text.lower() for word in ("connect", "offline", "timed out")):

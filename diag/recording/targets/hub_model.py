@@ -70,7 +70,7 @@ def _model_class(config: Any, options: Options) -> Any:
     if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     if options.task == "generate":
-        raise DiagError(f"A {config.model_type} model does not generate. Use --task forward.")
+        raise DiagError(f"A {config.model_type} model does not support generate(). Use --task forward.")
     return transformers.AutoModel
 
 
@@ -83,7 +83,10 @@ def _inputs(model: Any, options: Options) -> dict[str, torch.Tensor]:
         room = limit - (options.new_tokens if options.task == "generate" and not config.is_encoder_decoder else 0)
         length = length or min(DEFAULT_SEQ_LEN, room)
         if not 0 < length <= room:
-            raise DiagError(f"The sequence, with any new tokens, is longer than the model's {limit} positions.")
+            raise DiagError(
+                f"The sequence, with any new tokens, is longer than the model's {limit} positions. Lower --seq-len or "
+                "--new-tokens."
+            )
         inputs = {main: _tokens(text, batch, length), "attention_mask": _mask(model, batch, length, options)}
     elif main == "pixel_values":
         inputs = {main: _images(config, batch, options)}
@@ -164,7 +167,9 @@ class _StaticGeneration:
         self._cache: Any = None
         self._prefilled = False
         workload.uses_backend = self._is_decoding
-        workload.notes.append("With a static cache, backends run the decoding only. The prefill is eager.")
+        workload.notes.append(
+            "With a static cache, the backend runs only the decode steps. The prefill runs in eager mode."
+        )
 
     def _is_decoding(self) -> bool:
         is_decoding, self._prefilled = self._prefilled, True

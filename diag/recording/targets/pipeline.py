@@ -34,7 +34,7 @@ def load_pipeline(name: str, options: Options, device: torch.device) -> Workload
         pipe = _load(diffusers, name, options, device, dtype)
     denoiser = getattr(pipe, "unet", None) or getattr(pipe, "transformer", None)
     if denoiser is None:
-        raise DiagError(f"{type(pipe).__name__} has no unet or transformer to act on. {MODEL_FILE_HINT}")
+        raise DiagError(f"{type(pipe).__name__} has no unet or transformer to apply a backend to. {MODEL_FILE_HINT}")
     pipe.to(device, dtype).set_progress_bar_config(disable=True)
     for component in pipe.components.values():
         if isinstance(component, torch.nn.Module):

@@ -14,14 +14,14 @@ from diag.recording.targets import load_target
 from diag.recording.worker.loop import Loop
 from diag.recording.worker.stages import BackendRun
 
-_NO_CUDA = "It asks for CUDA, and there is no GPU here. Add --simulate a100, or leave the device to diag."
+_NO_CUDA = "The code asks for CUDA, and there is no GPU here. Add --simulate a100, or let diag choose the device."
 _BUSY = "The GPU is in exclusive-process mode, and another process holds it."
 _BROKEN = (
     "That error leaves CUDA unusable in its process, so diag cannot tell whether the model fails without the backend "
-    "too: try --backends eager. The line may be past the real one, unless CUDA_LAUNCH_BLOCKING=1 is set."
+    "too: try --backends eager. CUDA reports errors late, so set CUDA_LAUNCH_BLOCKING=1 to get the right line."
 )
 _CAPTURE = (
-    "A CUDA graph cannot hold this line, which waits for the GPU or copies from the host. Move it out of forward."
+    "A CUDA graph cannot capture this line, which waits for the GPU or copies from the host. Move it out of forward."
 )
 
 

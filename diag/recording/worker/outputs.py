@@ -114,7 +114,7 @@ def _readable(output: Any, name: str, unreadable: list[str], depth: int = 0) -> 
         elif depth < _OBJECT_DEPTH and (fields := _public_fields(value)):
             yield from _readable(fields, path, unreadable, depth + 1)
         else:
-            unreadable.append(f"{path} is a {type(value).__name__}, which diag cannot look into")
+            unreadable.append(f"{path} is a {type(value).__name__}, which diag cannot compare")
 
 
 def _sampled(tensor: torch.Tensor, path: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -172,11 +172,14 @@ def compare_samples(baseline: Sample, sample: Sample) -> Outputs:
         (bool(unreadable) and error <= tolerance, next(iter(unreadable), "")),
         (not baseline.values, "the step returns no tensors or numbers"),
         (bool(empty) and error <= tolerance, f"{next(iter(empty), '')} is all NaN"),
-        (baseline.fingerprint != sample.fingerprint, "the target gave this worker other weights or inputs"),
+        (
+            baseline.fingerprint != sample.fingerprint,
+            "the target built different weights or inputs for this backend than for the baseline",
+        ),
         (not baseline.repeatable and error > tolerance, "the step keeps state that diag cannot restore"),
         (
             error > tolerance and discrete and rounds_coarsely,
-            f"{where} holds choices, such as tokens, that rounding can flip",
+            f"{where} holds discrete values, such as tokens, that rounding can change",
         ),
     ):
         if applies:
@@ -209,7 +212,7 @@ def _worst(expected: dict[str, Any], found: dict[str, Any]) -> tuple[float, floa
         a, b = (t.to(torch.complex128 if t.is_complex() else torch.float64) for t in (a, b))
         finite = a.isfinite()
         if not torch.equal(finite, b.isfinite()) or not torch.equal(a.isnan(), b.isnan()):
-            return float("inf"), None, f"{path} has NaN or infinity in other places"
+            return float("inf"), None, f"{path} has NaN or infinity at different positions"
         if not torch.equal(a[a.isinf()], b[a.isinf()]):
             return float("inf"), None, f"{path} has infinities of the opposite sign"
         if not finite.any():

@@ -65,7 +65,7 @@ def _attach() -> None:
 
         attach(_settings)
     except Exception as error:  # the script's `import torch` must still succeed
-        print(f"diag cannot measure this script, which goes on without it: {error!r}", file=sys.stderr)
+        print(f"diag cannot measure this script, so the script runs without diag: {error!r}", file=sys.stderr)
 
 
 def _hide_this_folder() -> None:
