@@ -35,7 +35,7 @@ def cluster_for(executor: str, partition: str | None, gpus: int | None, minutes:
     if executor == "local":
         return None
     if executor != "slurm":
-        raise DiagError(f"The executor is local or slurm, not '{executor}'.")
+        raise DiagError(f"The executor must be 'local' or 'slurm', not '{executor}'.")
     if not importlib.util.find_spec("submitit"):
         raise DiagError("--executor slurm needs submitit: pip install submitit")
     if not shutil.which("sbatch"):
@@ -63,7 +63,7 @@ def run_on_cluster(
             jobs[name] = executor.submit(_run_cell, target, backends, point, (folder / CELLS / name).resolve())
         while queued := _queued([job.job_id for job in jobs.values()]):
             if progress:
-                progress(f"Slurm: {queued} of {len(jobs)} cells are queued or running", 1 - queued / len(jobs))
+                progress(f"Slurm: {queued} of {len(jobs)} jobs are queued or running", 1 - queued / len(jobs))
             time.sleep(_POLL_S)
     except submitit.core.utils.FailedJobError as error:
         raise DiagError(f"Slurm refused the job: {str(error).strip().splitlines()[-1]}") from None

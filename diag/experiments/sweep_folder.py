@@ -19,7 +19,7 @@ from diag.results import SCHEMA_VERSION, Results
 from diag.store import PathLike
 
 PLAN, CELLS = "sweep.json", "cells"
-_IN_USE = "A sweep is running in {} now. Wait for it, or choose another --out."
+_IN_USE = "Another sweep is running in {}. Wait for it to finish, or choose another --out."
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -90,7 +90,9 @@ def open_sweep(target: str, backends: list[str], points: list[Options], out: Pat
             if out:
                 raise
             continue
-        state = "a finished sweep" if saved.same_work(wanted) else "a sweep of another target, setup or options"
+        state = (
+            "a finished sweep" if saved.same_work(wanted) else "a sweep with a different target, environment or options"
+        )
         if saved.same_work(wanted) and not saved.finished:
             if changed := _changed_code(file.parent, points):
                 state = f"a sweep that ran before {changed} changed"
@@ -119,7 +121,9 @@ def _changed_code(folder: Path, points: list[Options]) -> str | None:
 def _refuse_if_taken(folders: Iterable[Path]) -> None:
     for folder in folders:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise DiagError(f"{folder} is in the way, and is not this sweep's. Move it, or choose another --out.")
+            raise DiagError(
+                f"{folder} already exists and does not belong to this sweep. Move it, or choose another --out."
+            )
 
 
 def _locked(folder: Path) -> BaseFileLock | None:

@@ -25,7 +25,10 @@ from diag.rules.catalogue import known_codes
 from diag.store import PathLike
 from diag.units import duration
 
-_CODE_CHANGED = "{} changed while the sweep ran, so diag stopped: cells of different code do not compare. Run it again."
+_CODE_CHANGED = (
+    "{} changed while the sweep ran, so diag stopped: results from different code are not comparable. Run the sweep "
+    "again."
+)
 _NOT_THE_PROBLEM = ("cpu-contention", "noisy-timing", "warmup-in-trace")
 _INVALIDATING = ("output-mismatch", "not-compiled", "backend-no-effect", "compile-fallback", "recompile-limit")
 
@@ -77,7 +80,9 @@ def _run(
     if cluster:
         waiting = {name: point for name, point in points.items() if name not in earlier}
         failures = run_on_cluster(cluster, plan.target, plan.backends, waiting, folder.path, progress)
-        results.notes += ["Run the same command again to retry the cells whose jobs failed."] if failures else []
+        results.notes += (
+            ["Run the same command again to retry the configurations whose jobs failed."] if failures else []
+        )
     pace, refused_rows, changed = _Pace(progress, len(points)), [], None
     for name, point in points.items():
         is_refused = False
@@ -119,7 +124,7 @@ def _run(
     except DiagError as error:
         results.unsaved.append(str(error))
     if changed:
-        raise DiagError(f"{_CODE_CHANGED.format(changed)} The earlier cells are in {folder.path}.")
+        raise DiagError(f"{_CODE_CHANGED.format(changed)} The results so far are in {folder.path}.")
     return results
 
 
@@ -129,7 +134,9 @@ def _summarise(results: Results, measured: list[Measured]) -> None:
     results.sweep.memory = memory_growth(measured)
     add_dtype_speedups(results.sweep.cells)
     if len(devices := sorted({run.device for run in results.runs if run.device})) > 1:
-        results.warnings.append(f"The cells ran on different hardware, so rows do not compare: {', '.join(devices)}.")
+        results.warnings.append(
+            f"The configurations ran on different hardware, so the rows are not comparable: {', '.join(devices)}."
+        )
 
 
 def _values(axis: Any) -> list[Any]:
@@ -142,7 +149,9 @@ def _append(file: Path | None, results: Results, cells: list[Measured], only_mis
         if file:
             append_cells(file, results, cells, only_missing)
     except DiagError as error:  # as when a spreadsheet has the file open: the measurements must not be lost
-        results.unsaved[:] = [f"Rows were not appended. {error} The same command appends them."]
+        results.unsaved[:] = [
+            f"No rows were appended to the CSV file. {error} Then run the same command again to append them."
+        ]
 
 
 class _Pace:

@@ -42,7 +42,7 @@ def try_fixes(scheduler: Scheduler, results: Results, budget_s: float) -> None:
     manifest.recommendation = best = min(options, key=expected_us, default=None)
     sound = [run for run in results.runs if run.time_us() and not (run.outputs and run.outputs.status == "mismatch")]
     if best and sound and times[(fastest := min(sound, key=lambda run: times[run.name])).name] < expected_us(best):
-        manifest.notes.append(f"{fastest.name} as it is remains faster than {best.run} with its fixes.")
+        manifest.notes.append(f"{fastest.name} without fixes is still faster than {best.run} with its fixes.")
     store.save(scheduler.folder / store.MANIFEST, manifest)
 
 

@@ -17,7 +17,7 @@ _RIVAL_SHARE = 0.9  # of the best process's joins
 _CLOCK_SKEW_NS = 20_000
 _COLLIDING_IDS = (
     "Several processes use the same correlation ids, so each device was matched to its process by timing. "
-    "The ranks' own files are surer than a merged one."
+    "Each rank's own trace file gives more reliable results than a merged file."
 )
 _MIXED_DEVICE = (
     "several processes' kernels share one device and the same correlation ids, so analyse each rank's own file"

@@ -41,7 +41,9 @@ def read_kineto(content: ByteStream, cores: int = 1) -> Timeline:
     cut = reading.is_cut_short
     if not len(timeline.host.start) and not len(timeline.ops):
         kinds = f" (its categories are {', '.join(list(columns.unread)[:5])})" if columns.unread else ""
-        raise DiagError("it ends before its first whole event" if cut else f"it holds no torch.profiler events{kinds}")
+        raise DiagError(
+            "it ends before its first complete event" if cut else f"it holds no torch.profiler events{kinds}"
+        )
 
     distributed = _typed(header.get("distributedInfo"), dict) or {}
     timeline.rank = _typed(distributed.get("rank"), int)
@@ -49,7 +51,7 @@ def read_kineto(content: ByteStream, cores: int = 1) -> Timeline:
     timeline.machine_has_gpu = bool(properties)
     timeline.versions = {key: str(header[key]) for key in _VERSION_KEYS if key in header}
     if cut:
-        timeline.damage.append("the file is cut short or corrupt, so only its whole events were read")
+        timeline.damage.append("the file is cut short or corrupt, so only its complete events were read")
     if lost := reading.skipped + columns.unusable:
         timeline.damage.append(f"{plural(lost, 'damaged event')} could not be read")
     if reading.repaired:

@@ -106,26 +106,30 @@ def why_unlike(baseline: Run, candidate: Run) -> str | None:
     if baseline.on_gpu != candidate.on_gpu and not (baseline.timing or candidate.timing):
         run, other = (candidate, baseline) if baseline.on_gpu else (baseline, candidate)
         if run.machine_has_gpu:
-            return f"{other.name} has a GPU's work, and {run.name} has none. Record that again with the GPU's activity."
+            return (
+                f"{other.name} has GPU activity, but {run.name} has none. Record {run.name} again with GPU profiling "
+                "turned on."
+            )
     advice = "Name the range that marks a step with --step, or give the number of steps with --steps."
     for run in (baseline, candidate):
         if run.traced and run.traced.is_start_up:
-            return f"The window of {run.name} is mostly start-up. Record again after a few steps of warm-up."
+            return f"The trace of {run.name} is mostly start-up. Record it again after a few warm-up steps."
     ratio = work_ratio(candidate, baseline)
     if is_near(ratio, 1):
         return None
     if baseline.step_kind != candidate.step_kind:
         kinds = (f"{run.name}'s are {run.step_kind or 'of one kind'}" for run in (baseline, candidate))
-        return "Their steps differ: {}, and {}. Choose like ones with --step.".format(*kinds)
+        return "The kinds of steps differ: {}, and {}. Choose comparable steps with --step.".format(*kinds)
     if has_sure_steps(baseline) and has_sure_steps(candidate) and (a.steps_from == b.steps_from or ratio is None):
         return None
     if a.is_steps != b.is_steps:
         whole, other = (candidate, baseline) if a.is_steps else (baseline, candidate)
-        return f"One window is the whole of {whole.name}, and the other is one step of {other.name}. {advice}"
+        return f"The whole trace of {whole.name} is compared with only one step of {other.name}. {advice}"
     if ratio is not None:
-        return f"A window of {candidate.name} calls the same kernels {ratio:.3g} times as often. {advice}"
+        return (
+            f"A step of {candidate.name} calls the same kernels {ratio:.3g} times as often as the baseline's, so the "
+            f"steps may not match. {advice}"
+        )
     return (
-        None
-        if a.steps == b.steps
-        else f"A repeat may be a layer and not a step, and the sides share too little to tell. {advice}"
+        None if a.steps == b.steps else f"diag cannot confirm that a step covers the same work in both traces. {advice}"
     )

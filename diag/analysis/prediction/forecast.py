@@ -124,7 +124,7 @@ def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:
     if step.wall_us <= 0:
         return "the step takes no time"
     if is_mostly_start_up(steps):
-        return "the window is mostly start-up, which a step does not repeat"
+        return "the traced time is mostly start-up work, which later steps do not repeat"
     if step.host.compile_us > START_UP_SHARE * step.wall_us:
         return "the step is mostly compilation"
     if step.unknown_us > MAX_UNKNOWN_SHARE * step.wall_us:
@@ -135,9 +135,12 @@ def _why_not(steps: Steps, step: Step, replayed_us: float | None) -> str | None:
     if ours.any() and (unlaunched := (ops.launch[ours] < 0).mean()) > MAX_UNLAUNCHED_SHARE:
         return f"{unlaunched:.0%} of the step's device operations have no launch record"
     if replayed_us is None:
-        return "the step launches nothing, or too much to replay (choose shorter steps with --step)"
+        return "the step launches no kernels, or too many to simulate (choose shorter steps with --step)"
     if abs(replayed_us - steps.wall_us) > MAX_REPLAY_ERROR * steps.wall_us:
-        return f"replaying the step's dependencies misses its time by {replayed_us / steps.wall_us - 1:+.0%}"
+        return (
+            "diag's simulation of the unchanged step differs from the traced time by "
+            f"{replayed_us / steps.wall_us - 1:+.0%}"
+        )
     return None
 
 

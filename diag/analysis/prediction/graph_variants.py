@@ -51,10 +51,12 @@ def graph_variants(steps: Steps, program: Program) -> Iterator[Variant]:
     is_compiled, phases = len(view.events(Role.REGION)) > 0, phase_times(steps)
     trains, everything = bool(phases["backward"]), np.ones_like(is_launch)
     if program.in_graph.any():
-        advice = "Capture the rest of the step as well"
+        advice = "Capture the rest of the step in a CUDA graph as well"
     else:
         advice = f"Capture the whole step{', optimizer included,' * trains} with torch.cuda.graph"
-    assumes = f"All of the step can be captured, with gaps between kernels {gaps}. Syncs and data loading stay."
+    assumes = (
+        f"All of the step can be captured, with gaps between kernels {gaps}. Syncs and data loading are unchanged."
+    )
     yield Variant("cuda-graphs", advice, assumes, _times_us(steps, program, everything, None, False, node_gap_ns))
     # Without operators, an optimizer's range or autograd's thread shows training, and nothing shows where the model is.
     if program.in_graph.any() or (not trains and (phases["optimizer"] or len(view.threads) > 1)):
@@ -62,18 +64,19 @@ def graph_variants(steps: Steps, program: Program) -> Iterator[Variant]:
     loss = view.covered(view.named(view.events(*OPERATOR_ROLES), view.timeline.names_where(names.LOSS)))
     in_model = ((phases["forward"] | phases["backward"]) - loss).holds(program.work_to) & is_launch
     is_backward = None
-    scope = "The trace does not show where the model ends, so all of the step is taken for it."
+    scope = "The trace does not show where the model ends, so diag treats the whole step as the model."
     if phases["forward"]:
         is_backward, scope = (
             phases["backward"].holds(program.work_to),
-            "The loss, the optimizer and all else run as now.",
+            "The loss, the optimizer and everything else outside the model are unchanged.",
         )
     ops = view.ops.take(steps.op_step >= 0)
     fusable_ns = (ops.end - ops.start)[view.timeline.names_where(names.FUSABLE_KERNEL)[ops.name]].sum()
     yield Variant(
         "cuda-graphs-model",
         'Replay only the model as CUDA graphs, with torch.compile\'s mode="reduce-overhead"',
-        scope + " The kernels stay the same. The range reaches down to where the compiler also fuses the small ones.",
+        scope
+        + " The kernels stay the same. The low end of the range assumes that the compiler also fuses small kernels.",
         _times_us(steps, program, in_model if phases["forward"] else everything, is_backward, True, node_gap_ns),
         0.0 if is_compiled else FUSED_AWAY * steps.per_step(fusable_ns) / 1e3,
     )

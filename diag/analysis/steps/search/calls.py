@@ -28,7 +28,7 @@ def between_optimizer_steps(view: DeviceView, work: Work) -> Windows | None:
     edges = _with_evaluation(view, work, edges, backward) if len(backward) else edges
     windows = windows_between(view, edges[:-1], edges[1:], "the optimizer's steps")
     windows.is_open[0] = True
-    windows.note = "No step markers: each step ends with the optimizer's."
+    windows.note = "The trace has no step markers, so diag ends each step at optimizer.step()."
     return windows
 
 
@@ -56,5 +56,5 @@ def between_module_calls(view: DeviceView, work: Work) -> Windows | None:
     model = view.timeline.host_name(calls[0]).removeprefix(names.MODULE_PREFIX).rsplit("_", 1)[0]
     windows = windows_between(view, starts, np.append(starts[1:] - 1, last_end), f"calls of {model}")
     windows.is_open[-1] = True
-    windows.note = f"No step markers: each step runs from one call of {model} to the next."
+    windows.note = f"The trace has no step markers, so each step runs from one call of {model} to the next."
     return windows

@@ -78,7 +78,10 @@ def repeating_ranges(view: DeviceView, work: Work, with_time_between: bool) -> W
             )
             quoted = " and ".join(f"'{family}'" for family in found[:3])
             windows = windows_of(view, ranges, f"{quoted} ranges", with_time_between)
-            windows.note = f"No step markers: the {quoted} ranges were taken as steps. For others, use --step."
+            windows.note = (
+                f"The trace has no step markers, so diag took the {quoted} ranges as steps. To choose another range, "
+                "use --step."
+            )
             if not any(family in named_as_steps for family in found):
                 windows.repeats = len(windows)
             return windows

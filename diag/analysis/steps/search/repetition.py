@@ -19,7 +19,7 @@ MIN_REPEATS_AFTER_START_UP = 3
 MIN_LAUNCHES = 5  # fewer make a pattern inside a model, not a step
 ALIKE, ALIKE_IF_ANCHORED = 0.7, 0.5  # of their kernels, for two steps that are not quite the same
 _MAX_PERIODS_TRIED, _MAX_LANDMARKS_TRIED, _MAX_LANDMARK_COUNT = 20_000, 60, 5_000
-_ADVICE = "Name a range with --step, or give the number of steps with --steps."
+_ADVICE = "Name the range that marks a step with --step, or give the number of steps with --steps."
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,19 @@ class _Repeats:
 def from_repetition(view: DeviceView, work: Work) -> Windows:
     found = _repeats(view, work)
     if found is None:
-        return whole_trace(view, f"No step markers and no repetition, so the whole trace is one window. {_ADVICE}")
+        return whole_trace(
+            view, f"The trace has no step markers and nothing repeats, so diag analysed it as a whole. {_ADVICE}"
+        )
     if found.is_long_enough():
         windows = _windows(view, found, "repetition")
-        doubt = "" if found.is_anchored() else f" A repeat may be one layer of a step. {_ADVICE}"
-        windows.note = f"No step markers: {len(found)} steps were inferred from repetition.{doubt}"
+        doubt = "" if found.is_anchored() else f" Each may be only one layer. {_ADVICE}"
+        windows.note = f"The trace has no step markers, so diag inferred {len(found)} steps from repetition.{doubt}"
     else:
-        windows = whole_trace(view, f"No step markers, and only a pattern too short to be a step repeats. {_ADVICE}")
+        windows = whole_trace(
+            view,
+            "The trace has no step markers and its repeats are too short to be steps, so diag analysed it as a "
+            f"whole. {_ADVICE}",
+        )
     windows.repeats = 0 if found.is_anchored() else len(found)
     return windows
 
@@ -68,7 +74,10 @@ def split_evenly(view: DeviceView, work: Work, count: int) -> Windows:
         return _windows(view, _Repeats(sequence, np.arange(count + 1) * (total // count)), origin)
     found = _repeats(view, work)
     if found is None or len(found) % count:
-        raise DiagError(f"The trace's {total} launches do not divide into {count} equal steps.")
+        raise DiagError(
+            f"The trace's {total} launches do not divide into {count} equal steps. Check --steps, or name a range "
+            "with --step."
+        )
     return _windows(view, _Repeats(found.sequence, found.edges[:: len(found) // count]), origin)
 
 
