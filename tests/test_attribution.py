@@ -104,7 +104,7 @@ def test_steps_are_inferred_from_repetition_and_the_report_says_so():
         trace.kernel(number * 10, number * 10 + 5, 2, name=f"kernel {number % 6}")
     run = trace.run()
     assert run.traced.steps == 5
-    assert "inferred from repetition" in run.notes[0]
+    assert "steps from repetition" in run.notes[0]
     assert trace.run(steps=3).traced.steps == 3
     assert trace.run(window="all").traced.steps == 1
 

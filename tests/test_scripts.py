@@ -248,7 +248,7 @@ def test_a_step_function_that_was_imported_by_name():
 def test_a_rank_takes_no_folder_that_holds_the_users_runs(monkeypatch):
     write("experiment/runs/old/best.pt", "weights")
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "not this job's" in cli("run", "--out", "experiment", write("s.py", ""), status=2).stderr
+    assert "do not belong to this job" in cli("run", "--out", "experiment", write("s.py", ""), status=2).stderr
 
 
 def test_a_fault_in_the_analysis_does_not_reach_the_code_after_a_capture(monkeypatch, capsys):

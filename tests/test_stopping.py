@@ -97,7 +97,7 @@ finally:
     words = ["-m", "diag", "run", "--stop", "--max-events=8000", "--out=run", write("ddp.py", MODEL + code)]
     subprocess.run([sys.executable, *launcher, *words], check=True, capture_output=True, timeout=200)
     assert (Path("final.pt").exists(), [file.read_text() for file in Path().glob("step of *")]) == (False, ["32"] * 2)
-    assert ["budget" in " ".join(run.warnings) for run in diag.analyze("run").runs] == [False, True]
+    assert ["stopped at its limit" in " ".join(run.warnings) for run in diag.analyze("run").runs] == [False, True]
 
 
 def test_a_script_that_ends_before_stop_keeps_what_it_left_running():
@@ -122,7 +122,7 @@ def work():
 """
     assert cli("run", "--max-events", 20_000, "--out", "run", write("s.py", MODEL + code)).stdout.startswith("False")
     (run,) = diag.load("run").runs
-    assert (run.traced.steps, "its budget of 20,000 events" in run.warnings[0]) == (2, True)
+    assert (run.traced.steps, "its limit of 20,000 events" in run.warnings[0]) == (2, True)
 
 
 def test_the_profiler_stops_between_steps_where_the_next_would_not_fit():
@@ -149,4 +149,4 @@ def test_the_profiler_stops_where_no_step_ends(monkeypatch):
             torch.ones(4).add_(1), capture.step()
         assert torch.autograd._profiler_enabled()
         wait_until(lambda: not torch.autograd._profiler_enabled(), 30)
-    assert "its budget of 1.00 s for one step" in capture.results.runs[0].warnings[0]
+    assert "its limit of 1.00 s for one step" in capture.results.runs[0].warnings[0]

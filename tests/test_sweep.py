@@ -56,14 +56,14 @@ def test_a_sweep_survives_a_failed_cell_and_resumes_after_an_interruption():
 
 def test_a_foreign_csv_file_is_refused_before_any_work():
     write("model.py", MODEL), write("rows.csv", "a,b\n1,2\n")
-    assert "untouched" in cli("sweep", "model.py", "--csv", "rows.csv", status=2).stderr
+    assert "The file is unchanged" in cli("sweep", "model.py", "--csv", "rows.csv", status=2).stderr
     assert not Path("loads").exists()
 
 
 def test_rows_that_cannot_be_written_fail_the_command_and_are_appended_by_the_next():
     write("model.py", MODEL + "if not os.path.exists('loads'): os.mkdir('rows.csv')\n")
     words = ("sweep", "model.py", "--batch-size=1", "--rounds=2", "--csv=rows.csv")
-    assert "Rows were not appended" in cli(*words, status=2).stderr
+    assert "No rows were appended" in cli(*words, status=2).stderr
     Path("rows.csv").rmdir()
     cli(*words)
     assert (len(Path("rows.csv").read_text().splitlines()), Path("loads").read_text()) == (2, "1\n")
@@ -125,7 +125,7 @@ def test_a_cell_that_a_full_disk_failed_gets_its_good_row_next_time():
 
 def test_a_folder_of_the_users_among_the_cells_is_untouched():
     write("model.py", MODEL), write("out/cells/b1/notes.txt", "mine")
-    assert "is in the way" in cli(*TWO_CELLS, "--out=out", status=2).stderr
+    assert "does not belong to this sweep" in cli(*TWO_CELLS, "--out=out", status=2).stderr
     assert [str(path) for path in sorted(Path("out").rglob("*"))] == [
         "out/cells",
         "out/cells/b1",

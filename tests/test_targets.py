@@ -84,8 +84,8 @@ def test_neighbours_and_packages_import():
 @pytest.mark.parametrize(
     ("code", "options", "message"),
     [
-        ("inputs = 1", {}, "offers no model"),
-        ("model = abs", {}, "offers no inputs"),
+        ("inputs = 1", {}, "defines no model"),
+        ("model = abs", {}, "defines no inputs"),
         ("model, inputs = 'gpt2', 1", {}, "must be an nn.Module or a callable"),
         ("model, inputs = abs, 1", {"batch_size": 8}, "--batch-size would change nothing"),
         ("model, inputs = abs, 1", {"task": "train"}, "needs an nn.Module"),

@@ -59,7 +59,7 @@ def test_a_model_split_by_hand_stays_split_and_both_gpus_count(out):
     (run,) = profile(write("split.py", SPLIT), "eager", out)
     assert_measured_on_its_own_gpu(run)
     assert run.counts.kernels >= 2
-    assert "The model is split over cuda:0, cuda:1, and was left so." in run.notes
+    assert "The model is split over cuda:0, cuda:1, so diag did not move it." in run.notes
 
 
 def test_a_device_that_would_undo_the_split_is_refused(out):

@@ -38,7 +38,7 @@ def test_a_failed_capture_names_the_offending_line(out):
     """
     (run,) = profile(write("reads.py", code), "cudagraph", out)
     assert run.error.startswith("reads.py:5: ")
-    assert "A CUDA graph cannot hold this line" in run.error
+    assert "A CUDA graph cannot capture this line" in run.error
 
 
 @only_simulated
@@ -46,7 +46,7 @@ def test_on_an_exclusive_gpu_the_backends_run_one_at_a_time(out, monkeypatch, tm
     monkeypatch.setenv("DIAG_SIMULATOR_EXCLUSIVE", str(tmp_path / "lock"))
     results = diag.profile(MLP, backends="eager,eager", rounds=2, out=out)
     assert [run.status for run in results.runs] == ["ok", "ok"]
-    assert "serves only one process" in results.notes[0]
+    assert "accepts only one process" in results.notes[0]
 
 
 def test_doctor_launches_a_kernel():

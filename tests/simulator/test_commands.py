@@ -127,14 +127,14 @@ def test_an_unchanged_script_generates_every_token():
 def test_a_loop_on_a_value_that_never_comes_is_stopped_at_its_line():
     (run,) = diag.profile(target(extra="while y.max() < 1: y = y + 1"), simulate="a100").runs
     assert run.error.startswith("model.py:9: ")
-    assert "the value that would end this loop never comes" in run.error
+    assert "the value that would end this loop is never computed" in run.error
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
         ("torch.ones(1, device='cuda:1')", "--simulate 2xa100"),
-        ("torch.empty(10**10, device='cuda')", "It does not fit"),
+        ("torch.empty(10**10, device='cuda')", "The workload does not fit"),
         ("torch.linalg.svd(torch.ones(64, 64, device='cuda'))", "has no cuSOLVER"),
     ],
 )
