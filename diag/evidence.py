@@ -233,6 +233,7 @@ class TimingLog(Struct, kw_only=True):
     compile_cache: str | None = None
     steady: bool = True
     rounds_us: list[float] = []
+    baseline_rounds_us: list[float] = []  # where another backend took turns with this one, as its baseline
     round_kinds: list[str] = []  # where a script's steps say what kind they are
     steps_per_round: int = 0
     timed_steps: int = 0

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -17,8 +17,8 @@ from diag.errors import DiagError
 from diag.evidence import FOLDER_FORMAT, Evidence, Manifest
 from diag.invocation import command_line
 from diag.privacy import without_url_secrets
-from diag.results import SCHEMA_VERSION, Results, StepTimeline
-from diag.upgrades import evidence_from, upgrade_results
+from diag.results import SCHEMA_VERSION, Results, Run, RunTimeline
+from diag.upgrades import evidence_from, timeline_from, upgrade_results
 
 RESULTS = "results.json"
 MANIFEST = "run.json"
@@ -33,7 +33,8 @@ EAGER_STACKS = "eager-stacks.json.gz"
 IMPORTS = "imports.json.gz"
 EVIDENCE_FOLDERS = "runs"
 DEFAULT_ROOT = Path("diag-runs")
-_OURS = (RESULTS, MANIFEST, TIMELINES, REPORT_PAGE, REPORT_MARKDOWN, EVIDENCE_FOLDERS)
+PUBLISHED = (RESULTS, TIMELINES, REPORT_PAGE, REPORT_MARKDOWN)
+_OURS = (*PUBLISHED, MANIFEST, EVIDENCE_FOLDERS)
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
@@ -137,11 +138,11 @@ def load(path: Path, kind: type[T]) -> T:
 def document(results: Results) -> bytes:
     """The JSON document of --json and results.json."""
     content = msgspec.to_builtins(
-        msgspec.structs.replace(results, runs=[msgspec.structs.replace(run, picture=None) for run in results.runs]),
+        msgspec.structs.replace(results, runs=[msgspec.structs.replace(run, timeline=None) for run in results.runs]),
         enc_hook=float,  # NumPy's numbers
     )
     for run in content["runs"]:
-        del run["picture"]
+        del run["timeline"]
     return msgspec.json.format(as_json(content), indent=1) + b"\n"
 
 
@@ -168,9 +169,31 @@ def load_results(path: Path) -> Results:
     file = path / RESULTS if path.is_dir() else path
     results = upgrade_results(load(file, Results))
     if file.name == RESULTS and (file.parent / TIMELINES).exists():
-        for run, picture in zip(results.runs, load(file.parent / TIMELINES, list[StepTimeline | None]), strict=False):
-            run.picture = picture
+        for run, timeline in zip(results.runs, _load_timelines(file.parent / TIMELINES), strict=False):
+            run.timeline = timeline
     return results
+
+
+def why_trace_is_lost(results: Results, run: Run, folder: Path) -> str | None:
+    """A run holds its own trace. One that 0.1.0 saved, or that was never saved, only has the path of the user's file."""
+    if not run.trace:
+        return None
+    trace, as_saved = folder / run.trace, "This is the saved result."
+    if not trace.is_file():
+        return f"The trace {run.trace} is no longer there. {as_saved}" if Path(run.trace).is_absolute() else None
+    if not (Path(run.trace).is_absolute() and results.created):
+        return None
+    saved_at = datetime.fromisoformat(results.created).timestamp() + 1  # it is rounded down
+    saved_at = min(saved_at, (folder / RESULTS).stat().st_mtime) if (folder / RESULTS).exists() else saved_at
+    is_newer = max(trace.stat().st_mtime, trace.stat().st_ctime) > saved_at
+    return f"The trace {run.trace} has been modified since this run was saved. {as_saved}" if is_newer else None
+
+
+def _load_timelines(file: Path) -> list[RunTimeline | None]:
+    try:
+        return [timeline_from(saved) if saved else None for saved in load(file, list[dict[str, Any] | None])]
+    except msgspec.ValidationError as error:
+        raise DiagError(f"{file} is damaged: {error}.") from None
 
 
 def load_evidence(folder: Path) -> Evidence:
@@ -183,4 +206,4 @@ def load_evidence(folder: Path) -> Evidence:
 def save_results(results: Results, folder: Path) -> None:
     results.folder = str(folder)
     write_atomically(folder / RESULTS, document(results))
-    write_atomically(folder / TIMELINES, msgspec.json.encode([run.picture for run in results.runs]))
+    write_atomically(folder / TIMELINES, msgspec.json.encode([run.timeline for run in results.runs]))

@@ -1,6 +1,7 @@
 """How times, counts and untrusted text are written for people."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOG_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(vso)?\[)", re.MULTILINE)
@@ -22,6 +23,12 @@ def count(value: float) -> str:
 def plural(value: float, noun: str) -> str:
     ending = "" if value == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{count(value)} {noun}{ending}"
+
+
+def listed(items: Sequence[str], limit: int = 1000, conjunction: str = "and") -> str:
+    """As in a sentence: "a, b and c", or past the limit "a, b and 5 more"."""
+    shown = [*items[:limit], f"{len(items) - limit} more"] if len(items) > limit else list(items)
+    return f" {conjunction} ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
 
 
 def size(n_bytes: float | None) -> str:

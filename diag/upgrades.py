@@ -1,5 +1,6 @@
 """Brings the records that earlier releases saved into today's form."""
 
+import operator
 import re
 import statistics
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import msgspec
 
 from diag.evidence import Evidence, GuardChange, Probe, SignalKind
-from diag.results import Results
+from diag.results import Contents, DrawnSteps, Label, Lane, Results, RunTimeline, StepTimeline
+from diag.results.timeline import packed
 
 _CHANGES_IN_WORDS = {
     GuardChange.GRAD_MODE: r"setting changed \((grad_mode|.*inference)|requires_grad changed|\.training changed",
@@ -47,6 +49,58 @@ def _with_typed_fields(evidence: Evidence) -> Evidence:
             evidence.blind_probes[probe] = "its probe did not fit the library versions"
             evidence.warnings.remove(warning)
     return evidence
+
+
+class _FirstLane(msgspec.Struct):
+    name: str
+    spans: list[tuple[float, float, int, int]]  # start and length in µs, label, class
+
+
+class _FirstTimeline(msgspec.Struct):
+    """One step, as 0.1.0 saved it. A label has the name, the shapes and the line, each on a line of its own."""
+
+    wall_us: float
+    lanes: list[_FirstLane]
+    labels: list[str]
+    classes: list[str]
+    thinned: int = 0
+    title: str = "a typical step"
+    others: list["_FirstTimeline"] = []
+    contents: Contents | None = None
+
+
+def timeline_from(saved: dict[str, Any]) -> RunTimeline:
+    if "kinds" in saved:
+        return msgspec.convert(saved, RunTimeline)
+    first = msgspec.convert(saved, _FirstTimeline)
+    return RunTimeline(kinds=[_drawn(step) for step in (first, *first.others)], contents=first.contents)
+
+
+def _drawn(saved: _FirstTimeline) -> DrawnSteps:
+    texts, labels, lanes = {"": 0}, dict[Label, int](), []
+    for lane in saved.lanes:
+        spans = sorted(lane.spans)
+        starts, ends = ([round((start + share * length) * 1e3) for start, length, *_ in spans] for share in (0, 1))
+        own = [_label(saved.labels[label], saved.classes[kind], texts) for *_, label, kind in spans]
+        delays, lengths = list(map(operator.sub, starts, [0, *starts])), list(map(operator.sub, ends, starts))
+        lanes.append(Lane(lane.name, delays, lengths, [labels.setdefault(label, len(labels)) for label in own]))
+    number = re.match(r"step (\d+)(, )?", saved.title)
+    step = StepTimeline(
+        number=int(number[1]) if number else None,
+        description=saved.title[number.end() if number else 0 :],
+        is_typical="typical" in saved.title,
+        wall_ns=round(saved.wall_us * 1e3),
+        lanes=packed(lanes),
+        left_out=saved.thinned,
+    )
+    return DrawnSteps(texts=list(texts), labels=list(labels), steps=[step])
+
+
+def _label(text: str, kind: str, texts: dict[str, int]) -> Label:
+    name, *rest = text.split("\n")
+    shapes = rest.pop(0) if rest and rest[0].startswith("[") else ""
+    name_id, shapes_id, line_id = (texts.setdefault(each, len(texts)) for each in (name, shapes, "".join(rest)))
+    return Label(kind, name_id, shapes_id, line=line_id)
 
 
 def upgrade_results(results: Results) -> Results:

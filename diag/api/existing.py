@@ -1,5 +1,6 @@
 """Diagnosing and comparing what is already on disk."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from os import PathLike as AnyPath
@@ -9,6 +10,7 @@ from diag import store
 from diag.analysis.comparison.compare import count_changes
 from diag.analysis.comparison.likeness import differences, matching_step_count
 from diag.analysis.steps.windows import StepChoice
+from diag.api.saving import Out, save, stage_traces, staging
 from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.folder import diagnose_folder
 from diag.diagnose.trace_file import ReadOptions, diagnose_file
@@ -17,7 +19,6 @@ from diag.diagnose.traces import Progress, diagnose_traces, make_names_distinct
 from diag.errors import DiagError
 from diag.gates import enforce
 from diag.gpus import parse_peaks
-from diag.report.publish import publish
 from diag.results import Results, Run
 from diag.rules.catalogue import known_codes
 from diag.store import PathLike
@@ -58,7 +59,7 @@ def analyze(
     step: str | Sequence[str] | None = None,
     steps: int | None = None,
     window: str = "steps",
-    out: PathLike | None = None,
+    out: Out = None,
     nsys: str | None = None,
     memory_budget_gb: float | None = None,
     peaks: str | None = None,
@@ -69,13 +70,14 @@ def analyze(
     codes = known_codes(fail_on)
     if not paths:
         raise DiagError("Give a trace, a folder of traces or a run folder.")
-    store.check_free(out)
     parse_peaks(peaks)
+    if memory_budget_gb is not None and not 0 <= memory_budget_gb < math.inf:
+        raise DiagError(f"--memory-budget must be a number of gigabytes, not {memory_budget_gb}.")
     budget = None if memory_budget_gb is None else int(memory_budget_gb * 1e9)
-    results = _diagnose(
-        [_path(path) for path in paths], ReadOptions(step_choices(step, steps, window), nsys, budget, peaks), progress
-    )
-    return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
+    with staging(out) as stage:
+        options = ReadOptions(step_choices(step, steps, window), nsys, budget, peaks, stage=stage)
+        results = save(_diagnose([_path(path) for path in paths], options, progress), out, stage)
+    return enforce(results, codes)
 
 
 def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None, as_saved: bool = False) -> Results:
@@ -90,9 +92,8 @@ def _diagnose(paths: list[Path], options: ReadOptions, progress: Progress | None
         else:
             results = diagnose_traces(opened, options, progress)
             results.target = one_line(", ".join(map(str, paths)))
-    for run in results.runs:
-        is_gone = run.trace and (opened != paths or not saved) and not Path(run.trace).exists()
-        run.trace = None if is_gone else run.trace
+    for run in results.runs:  # an archive's files are gone by now
+        run.trace, run.source = (file if file and Path(file).exists() else None for file in (run.trace, run.source))
     return results
 
 
@@ -106,7 +107,7 @@ def _diagnose_saved(path: Path, options: ReadOptions, progress: Progress | None,
     if not path.is_dir() or (folder / store.RESULTS).exists():
         saved = store.load_results(path)  # a newer or damaged file is refused, and not quietly replaced
         if as_saved and options.choices == (StepChoice(),):
-            return _with_absolute_traces(saved, folder)
+            return _with_its_traces(saved, folder, options.stage)
     if (folder / store.MANIFEST).exists() and (path.is_dir() or path.name == store.RESULTS):
         if len(options.choices) > 1:
             raise DiagError("Ranges are compared within one trace. Give the trace file, not the run folder.")
@@ -116,21 +117,27 @@ def _diagnose_saved(path: Path, options: ReadOptions, progress: Progress | None,
     else:
         results = store.load_results(path)
         traces = list(dict.fromkeys(folder / run.trace for run in results.runs if run.trace))
+        is_whole = traces and not any(store.why_trace_is_lost(results, run, folder) for run in results.runs)
         if (
             results.command in ("analyze", "nsys")
-            and traces
-            and all(trace.exists() for trace in traces)
+            and is_whole
             and (options.choices != (StepChoice(),) or options.peaks)
         ):
             return diagnose_traces(traces, options, progress)
-        results.notes.append("These are saved results, shown as they were: no raw evidence lies beside them.")
-    return _with_absolute_traces(results, folder)
+        results.notes.append("These are the saved results. diag did not diagnose the run again.")
+    return _with_its_traces(results, folder, options.stage)
 
 
-def _with_absolute_traces(results: Results, folder: Path) -> Results:
+def _with_its_traces(results: Results, folder: Path, stage: Path | None) -> Results:
     results.folder = None
     for run in results.runs:
-        run.trace = run.trace and str((folder / run.trace).resolve())
+        if lost := store.why_trace_is_lost(results, run, folder):
+            run.warnings.append(lost)
+            run.trace = None
+    if stage:
+        stage_traces(results, folder, stage)
+    for run in results.runs:
+        run.trace = run.trace and str((folder / run.trace).absolute())
     return results
 
 
@@ -147,16 +154,20 @@ def compare(
     step: str | None = None,
     steps: int | None = None,
     window: str = "steps",
-    out: PathLike | None = None,
+    out: Out = None,
     nsys: str | None = None,
     fail_on: str | Sequence[str] = (),
     progress: Progress | None = None,
 ) -> Results:
     """Explain the difference between two run folders, results files or traces."""
     codes = known_codes(fail_on)
-    store.check_free(out)
-    options = ReadOptions(step_choices(step, steps, window), nsys)
-    paths = [_path(baseline), _path(candidate)]
+    with staging(out) as stage:
+        options = ReadOptions(step_choices(step, steps, window), nsys, stage=stage)
+        results = save(_compare([_path(baseline), _path(candidate)], options, progress), out, stage)
+    return enforce(results, codes)
+
+
+def _compare(paths: list[Path], options: ReadOptions, progress: Progress | None) -> Results:
     before, after = (_diagnose([path], options, progress, as_saved=True).runs for path in paths)
     pairs, notes = _pairs(before, after)
     added = [run for run in after if not any(run is paired for _, paired in pairs)]  # gates judge these too
@@ -169,7 +180,7 @@ def compare(
         a.side, b.side = "baseline", "candidate"
         if a.name == b.name:
             a.name, b.name = f"{a.name} ({old})", f"{b.name} ({new})"
-    results = new_results("compare", one_line(f"{baseline} against {candidate}"), [*chain(*pairs), *added])
+    results = new_results("compare", one_line(" against ".join(map(str, paths))), [*chain(*pairs), *added])
     results.notes = notes
     old_ranks, new_ranks = ({run.rank for run in side if run.time_us()} - {None} for side in (before, after))
     if max(len(old_ranks), len(new_ranks)) > 1:
@@ -187,11 +198,11 @@ def compare(
             results.warnings += differences(a, b)
     if any(not run.time_us() for run in results.runs) and all(run.status == "ok" for run in results.runs):
         results.notes.append(
-            "Neither side has a time to compare."
+            "Neither run has a time to compare."
             if not any(run.time_us() for run in results.runs)
-            else "One side has no time to compare."
+            else "One of the runs has no time to compare."
         )
-    return enforce(publish(results, store.new_folder(out, "")) if out else results, codes)
+    return results
 
 
 def _pairs(before: list[Run], after: list[Run]) -> tuple[list[tuple[Run, Run]], list[str]]:
@@ -202,9 +213,9 @@ def _pairs(before: list[Run], after: list[Run]) -> tuple[list[tuple[Run, Run]], 
     pairs = pairs or [(a, b) for a in before for b in after if a.rank is not None and a.rank == b.rank]
     if not pairs:
         names = (", ".join(run.name for run in side) or "nothing" for side in (before, after))
-        raise DiagError("The two sides have no run in common: one has {}, the other {}.".format(*names))
+        raise DiagError("The two results have no run in common: one has {}, and the other has {}.".format(*names))
     alone = sorted({run.name for run in (*before, *after)} - {run.name for pair in pairs for run in pair})
-    return pairs, [f"Only one side has {', '.join(alone)}, so that is not compared."] if alone else []
+    return pairs, [f"Only one of the two results has {', '.join(alone)}, so it is not compared."] if alone else []
 
 
 def _aligned(pair: tuple[Run, Run], options: ReadOptions) -> tuple[tuple[Run, Run], list[str]]:
@@ -217,6 +228,7 @@ def _aligned(pair: tuple[Run, Run], options: ReadOptions) -> tuple[tuple[Run, Ru
             except DiagError:  # its launches do not divide so
                 continue
             recut = next((rank.run for rank in again if rank.run.name == run.name or len(again) == 1), run)
+            recut.source = run.source
             warning = (
                 f"{run.name} has no step markers. It was cut into {plural(count, 'step')}, since each then calls the "
                 f"same kernels as often as a step of {other.name}. If that is wrong, use --steps."

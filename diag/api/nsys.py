@@ -182,6 +182,7 @@ def capture_program(
         results.notes.append(_WHERE_REPORT_IS.format(private / REPORT))
     for run in results.runs:
         run.name, run.trace = run.name.replace(Path(EXPORT).stem, name, 1), run.trace and EXPORT
+        run.source = None
         if run.step and not run.on_gpu:
             run.warnings.append(_NO_KERNELS)
         if problems:

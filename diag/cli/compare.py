@@ -34,13 +34,15 @@ def _increases(ctx: click.Context, param: click.Parameter, values: tuple[str, ..
 @click.command("compare")
 @click.argument("baseline", metavar="A")
 @click.argument("candidate", metavar="B")
-@click.option("--max-slowdown", callback=_slowdown, metavar="10%", help="Exit with 1 if B is surely slower by more.")
+@click.option(
+    "--max-slowdown", callback=_slowdown, metavar="10%", help="Exit with 1 if B is clearly slower by more than this."
+)
 @click.option(
     "--max-increase",
     multiple=True,
     callback=_increases,
     metavar="launches=0%,...",
-    help="Exit with 1 if B's launches, syncs or memory rose by more.",
+    help="Exit with 1 if B's launches, syncs or memory rose by more than this.",
 )
 @click.option("--step", metavar="NAME", help="The range that marks a step.")
 @options.window_options
@@ -51,13 +53,14 @@ def command(
     max_slowdown: float | None,
     max_increase: dict[str, float],
     as_json: bool,
+    out: str | None,
     fail_on: list[str],
     **settings: Any,
 ) -> int:
     """Explain how B differs from A. Each is a run folder, a results file or a trace."""
     from diag import compare
+    from diag.api.saving import NewFolder
 
     with output.reading_progress() as progress:
-        results = compare(baseline, candidate, progress=progress, **settings)
-    output.keep(results, "compare")
+        results = compare(baseline, candidate, out=out or NewFolder("compare"), progress=progress, **settings)
     return output.conclude(results, as_json, fail_on, max_slowdown, max_increase)

@@ -21,15 +21,15 @@ from diag.units import for_log
 _COMMANDS = {
     "profile": "Time, trace and diagnose a model under each backend.",
     "analyze": "Diagnose existing traces, folders of ranks or a saved run.",
-    "check": "Find graph breaks, recompiles and CUDA-graph hazards; no GPU.",
+    "check": "Find graph breaks, recompiles and CUDA-graph problems without a GPU.",
     "run": "Diagnose an unchanged script.",
     "sweep": "Profile a grid of batch size, length, precision and backend.",
     "nsys": "Capture under Nsight Systems, then analyse.",
-    "compare": "Explain the difference between two runs; a regression gate.",
+    "compare": "Explain how two runs differ, or fail a job on a regression.",
     "view": "Open a run in TensorBoard, or write a trace for Perfetto.",
     "repro": "Write a script that shows a result without diag.",
     "explain": "Describe a finding.",
-    "doctor": "Show what works on this machine, and how to mend the rest.",
+    "doctor": "Show what works on this machine, and how to fix the rest.",
 }
 
 

@@ -10,6 +10,7 @@ from diag.recording.options import CHOICES, PIPELINES, Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEFAULTS = Options()
+VERBOSE = "diag.verbose"  # in click's meta
 POSITIVE = click.IntRange(min=1)
 
 
@@ -34,11 +35,18 @@ def _codes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) 
     return [entry(code).code for value in values for code in comma_list(value)]
 
 
+def _remember_verbose(ctx: click.Context, param: click.Parameter, verbose: bool) -> None:
+    ctx.meta[VERBOSE] = verbose
+
+
 output_options = _all(
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON document; all else goes to stderr."),
+    click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON document."),
+    click.option(
+        "--verbose", "-v", is_flag=True, expose_value=False, callback=_remember_verbose, help="Print the tables too."
+    ),
     click.option("--out", metavar="DIR", help="The run folder.  [default: a new one in diag-runs/]"),
     click.option(
-        "--fail-on", metavar="CODE,...", multiple=True, callback=_codes, help="Exit with 1 on these findings."
+        "--fail-on", metavar="CODE,...", multiple=True, callback=_codes, help="Exit with 1 on any of these findings."
     ),
 )
 backends_option = click.option(
@@ -47,13 +55,13 @@ backends_option = click.option(
     default="eager",
     show_default=True,
     metavar="A,B",
-    help="The first is the baseline. `diag doctor` lists them.",
+    help="The backends to run. The first is the baseline, and `diag doctor` lists them all.",
 )
 simulate_option = click.option(
-    "--simulate", metavar="GPU", help=f"Run on a simulated GPU: {', '.join(GPUS)}. 2xa100 gives two."
+    "--simulate", metavar="GPU", help=f"Run on a simulated GPU: {', '.join(GPUS)}. For two GPUs, write 2xa100."
 )
 peaks_option = click.option(
-    "--peaks", metavar="NAME=N,...", help="The device's TFLOP/s and GB/s, as in bfloat16=989,bandwidth=3350."
+    "--peaks", metavar="NAME=N,...", help="The device's peak TFLOP/s and GB/s, as in bfloat16=989,bandwidth=3350."
 )
 shape_options = _all(
     click.option("--batch-size", type=POSITIVE, metavar="N"),
@@ -64,41 +72,66 @@ target_options = _all(
     click.option(
         "--device", metavar="NAME", help="cpu, cuda, cuda:N, xpu, mps or mtia.  [default: cuda, where there is one]"
     ),
-    click.option("--task", type=click.Choice(CHOICES["task"]), help="[default: forward]"),
-    click.option("--seed", type=int, help="For weights and inputs.  [default: 0]"),
-    click.option("--tf32", type=click.Choice(CHOICES["tf32"]), help="[default: as torch has it]"),
+    click.option("--task", type=click.Choice(CHOICES["task"]), help="What one step does.  [default: forward]"),
+    click.option("--seed", type=int, help="The seed for weights and inputs.  [default: 0]"),
+    click.option(
+        "--tf32",
+        type=click.Choice(CHOICES["tf32"]),
+        help="Whether float32 products use TF32.  [default: torch's setting]",
+    ),
     click.option("--mark-step", is_flag=True, help="Call cudagraph_mark_step_begin() before each step."),
-    click.option("--random-weights", is_flag=True, help="hf: and diffusers: need only the config."),
+    click.option(
+        "--random-weights", is_flag=True, help="For a hub model: download only its config, and use random weights."
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Let a hub model run its own code."),
-    click.option("--padded", is_flag=True, help="hf: use a padded attention mask."),
+    click.option("--padded", is_flag=True, help="For an hf: model: use a padded attention mask."),
     click.option(
-        "--new-tokens", type=POSITIVE, metavar="N", help=f"hf: to generate.  [default: {_DEFAULTS.new_tokens}]"
+        "--new-tokens",
+        type=POSITIVE,
+        metavar="N",
+        help=f"For an hf: model: the tokens to generate.  [default: {_DEFAULTS.new_tokens}]",
     ),
-    click.option("--static-cache", is_flag=True, help="hf: generate with a static KV cache."),
+    click.option("--static-cache", is_flag=True, help="For an hf: model: generate with a static KV cache."),
     click.option(
-        "--pipeline", type=click.Choice(PIPELINES), metavar="KIND", help=f"diffusers: {', '.join(PIPELINES)}."
+        "--pipeline", type=click.Choice(PIPELINES), metavar="KIND", help=f"For diffusers: {', '.join(PIPELINES)}."
     ),
-    click.option("--controlnet", metavar="NAME", help="diffusers: a ControlNet to add."),
+    click.option("--controlnet", metavar="NAME", help="For diffusers: a ControlNet to add."),
     click.option(
-        "--inference-steps", type=POSITIVE, metavar="N", help=f"diffusers.  [default: {_DEFAULTS.inference_steps}]"
+        "--inference-steps",
+        type=POSITIVE,
+        metavar="N",
+        help=f"For diffusers: the denoising steps.  [default: {_DEFAULTS.inference_steps}]",
     ),
-    click.option("--image-size", type=POSITIVE, metavar="N", help="hf: and diffusers: the side in pixels."),
+    click.option("--image-size", type=POSITIVE, metavar="N", help="For a hub model: the image's side in pixels."),
     click.option(
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help=f"For each stage of a backend.  [default: {_DEFAULTS.timeout:.0f}]",
+        help=f"The time limit for each stage of a backend.  [default: {_DEFAULTS.timeout:.0f}]",
     ),
 )
 sync_options = _all(
-    click.option("--sync", type=click.Choice(CHOICES["sync"]), help="step measures latency.  [default: round]"),
+    click.option(
+        "--sync",
+        type=click.Choice(CHOICES["sync"]),
+        help="When to wait for the GPU. To measure latency, use step.  [default: round]",
+    ),
     click.option("--cold-cache", is_flag=True, help="Compile with an empty cache."),
 )
 timing_options = _all(
     sync_options,
     peaks_option,
-    click.option("--schedule", type=click.Choice(CHOICES["schedule"]), help="[default: interleaved]"),
-    click.option("--rounds", type=POSITIVE, metavar="N", help="Timing rounds.  [default: until the verdict settles]"),
+    click.option(
+        "--schedule",
+        type=click.Choice(CHOICES["schedule"]),
+        help="Whether the backends take turns, or run one after another.  [default: interleaved]",
+    ),
+    click.option(
+        "--rounds",
+        type=POSITIVE,
+        metavar="N",
+        help="The number of timing rounds.  [default: until the comparison is clear]",
+    ),
 )
 window_options = _all(
     click.option("--steps", type=POSITIVE, metavar="N", help="Divide a trace that has no markers into N steps."),
@@ -106,9 +139,9 @@ window_options = _all(
         "--window",
         type=click.Choice(["steps", "range", "all"]),
         default="steps",
-        help="range: without the time between ranges. all: the whole trace as one.",
+        help="range leaves out the time between the --step ranges. all takes the whole trace as one step.",
     ),
-    click.option("--nsys", metavar="PATH", help="The nsys program."),
+    click.option("--nsys", metavar="PATH", help="The path of the nsys program."),
 )
 ranges_option = click.option(
     "--step", multiple=True, metavar="NAME", help="The range that marks a step. Repeat it to compare ranges."

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from diag.cli.options import VERBOSE
 from diag.cli.settings import IGNORED
-from diag.errors import DiagError
 from diag.units import for_log
 
 if TYPE_CHECKING:
@@ -63,21 +63,6 @@ def _new_bar() -> Any:
     return bar
 
 
-def keep(results: "Results", label: str) -> None:
-    """Give results a run folder where the user named none. Not being able to is no reason to withhold them."""
-    from diag import store
-    from diag.report.publish import publish
-
-    if results.folder is not None or results.unsaved:
-        return
-    try:
-        reasons = publish(results, store.new_folder(None, label)).unsaved
-    except DiagError as error:
-        reasons = [str(error)]
-    results.notes += [f"Nothing was saved. {reason}" for reason in reasons]
-    results.unsaved = []
-
-
 def conclude(
     results: "Results",
     as_json: bool,
@@ -103,7 +88,7 @@ def conclude(
     elif not quiet:
         from diag.report.terminal import show
 
-        show(results)
+        show(results, click.get_current_context().meta[VERBOSE])
     judgements = gates.judge(results, gates.Gates(fail_on, max_slowdown, max_increase or {}))
     lines = [f"{outcome.value}: {reason}" for outcome, reason in judgements]
     if as_json or quiet:

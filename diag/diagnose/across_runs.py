@@ -19,7 +19,7 @@ from diag.rules.trust import output_mismatch
 
 GONE_BELOW = 0.5  # of its size; a fault that shrank less has only slipped under its threshold
 _CONTROL_DIFFERS = (
-    "Both ran the same backend, so two processes can differ this much by chance, as from memory layout. "
+    "Both runs use the same backend, so this difference is chance, as from each process's memory layout. "
     "Repeat the run before you trust a difference of this size."
 )
 
@@ -101,7 +101,7 @@ def _judge_kernels(comparison: Comparison, baseline: Run, candidate: Run, same_c
     elif not comparison.conclusive:
         add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, "the comparison is inconclusive")
     elif not (baseline.kernels and candidate.kernels):
-        add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, "one side's kernels are not in its trace")
+        add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, "one of the traces has no kernels")
 
 
 def add_straggler(ranks: list[RankWait]) -> None:

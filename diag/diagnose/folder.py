@@ -44,7 +44,7 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str |
     elif measured := [run for run in results.runs if run.time_us()]:
         baseline, *candidates = measured
         if candidates and baseline is not results.runs[0]:
-            results.notes.append(f"{results.runs[0].name} gave no time, so {baseline.name} is the baseline.")
+            results.notes.append(f"{results.runs[0].name} could not be timed, so {baseline.name} is the baseline.")
         for candidate in candidates:
             add_comparison(results, baseline, candidate, paired=manifest.interleaved)
     return results
@@ -72,7 +72,7 @@ def diagnose_evidence(
         try:
             views_of[file] = views(read_trace(evidence_folder / file))
         except DiagError as error:
-            warnings.append(f"{error} What needs that trace is missing from this report.")
+            warnings.append(f"{error} This report lacks everything that needs that trace.")
     traced = views_of.get(evidence.tracing.trace or "")
     steps = _traced_steps(traced, evidence, choice) if traced else None
     stacks, eager = (
@@ -85,8 +85,8 @@ def diagnose_evidence(
     run.warnings += warnings
     if steps and steps.view.is_asynchronous and len(traced or ()) > 1:
         run.notes.append(
-            f"The split is for GPU {steps.view.device.index}, the busiest. "
-            f"Analyse {evidence.tracing.trace} itself for all."
+            f"The breakdown is for GPU {steps.view.device.index}, the busiest. "
+            f"To see every GPU, give the run's {evidence.tracing.trace} to `diag analyze`."
         )
     if evidence.tracing.trace:
         run.trace = (evidence_folder / evidence.tracing.trace).relative_to(folder).as_posix()

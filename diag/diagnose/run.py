@@ -6,13 +6,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from diag.analysis.breakdown.cuda_graphs import graph_coverage
-from diag.analysis.breakdown.layers import contents_of
 from diag.analysis.breakdown.operators.calls import OperatorCalls
 from diag.analysis.breakdown.sampled_calls import add_loader_workers, add_sampled_lines
-from diag.analysis.breakdown.step_timeline import step_timelines
 from diag.analysis.breakdown.transfers import at_their_own_lines, counts, transfers
 from diag.analysis.breakdown.tree_builder import build_tree
-from diag.analysis.comparison.stats import median_interval
+from diag.analysis.comparison.stats import median_at_baselines_pace, median_interval
 from diag.analysis.prediction.forecast import Remedy, forecast
 from diag.analysis.steps.completeness import idle_in_syncs_us, lost_launches
 from diag.analysis.steps.correction import corrected
@@ -20,14 +18,14 @@ from diag.analysis.steps.kinds import Kinds, find_kinds, generation_steps, kinds
 from diag.analysis.steps.overlay import with_stacks
 from diag.analysis.steps.start_up import is_mostly_start_up
 from diag.analysis.steps.typical import FAR_LONGER, Steps
-from diag.diagnose.notes import notes_on
+from diag.diagnose.notes import caveats_on, notes_on
 from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
-from diag.diagnose.views import add_views
+from diag.diagnose.views import add_timeline, add_views
 from diag.evidence import Evidence, TimingLog, TracingLog
 from diag.gpus import is_simulated
 from diag.results import CudaGraphs, GraphRegion, Run, Timing
 from diag.rules.accepting import accept_in
-from diag.rules.apply import apply_rules, spans_of
+from diag.rules.apply import apply_rules
 from diag.rules.catalogue import CATALOGUE
 from diag.rules.host.samples import as_stacks
 from diag.rules.rule import Role as FindingRole
@@ -77,7 +75,8 @@ def _diagnose_kinds(evidence: Evidence, steps: Steps, stacks: Steps | None, kind
     run = runs[main]
     add_kinds(run, runs, counts, main)
     assert run.traced
-    run.traced = replace(steps.traced(), typical_us=run.traced.typical_us, lacks_kernels=run.traced.lacks_kernels)
+    of_main = {name: getattr(run.traced, name) for name in ("typical_us", "lacks_kernels", "has_stacks")}
+    run.traced = replace(steps.traced(), **of_main)
     return run
 
 
@@ -109,7 +108,7 @@ def _diagnose(
     remedies = apply_rules(data, FindingRole.CAUSE, FindingRole.UNEXPLAINED)
     if doubt := _traced_other_work(run, evidence):
         run.warnings.append(doubt)
-        run.prediction_note = "No prediction: the traced steps are too unlike the timed ones."
+        run.prediction_note = "No prediction: the traced steps differ too much from the timed steps."
     elif steps and idle_in_syncs_us(steps):
         run.prediction_note = "No prediction: the trace may lack some of the GPU's kernels."
     elif steps and not run.simulated:
@@ -117,9 +116,7 @@ def _diagnose(
     apply_rules(data, FindingRole.SYMPTOM, FindingRole.REMARK)
     accept_in(run)
     if steps:
-        places = {} if is_brief else spans_of(run.findings, steps)
-        run.picture = step_timelines(steps, run.gaps, places, in_full=not is_brief)
-        run.picture.contents = None if is_brief else contents_of(data.tree)
+        add_timeline(run, data.tree, remedies, is_brief)
     if evidence.graphs.graph_calls:
         run.cuda_graphs = _with_calls(run.cuda_graphs or CudaGraphs(), evidence)
     if run.timing and not run.simulated:
@@ -131,7 +128,7 @@ def _diagnose(
 
 def _as_recorded(evidence: Evidence) -> Run:
     blind_probes = [
-        f"diag cannot see {probe.value} here ({why}), so silence about them proves nothing."
+        f"diag cannot see {probe.value} here ({why}), so the report may be missing some."
         for probe, why in evidence.blind_probes.items()
     ]
     return Run(
@@ -176,6 +173,9 @@ def _predict(run: Run, steps: Steps, remedies: list[Remedy]) -> None:
     outlook = forecast(steps, run.step, run.time_us() or 0, remedies)
     run.predictions, run.prediction_note = outlook.predictions, outlook.note
     run.floor_us, run.replayed_us = outlook.floor_us, outlook.replayed_us
+    for remedy, prediction in zip(remedies, outlook.of_remedies, strict=False):
+        if remedy.finding:
+            remedy.finding.prediction = prediction
 
 
 def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
@@ -186,21 +186,25 @@ def _traced_other_work(run: Run, evidence: Evidence) -> str | None:
     if max(traced_us, timed_us) <= FAR_LONGER * min(traced_us, timed_us):
         return None
     return (
-        f"A traced step took {duration(traced_us)} and a timed one {duration(timed_us)}, so they may have done "
-        "different work. The split and the findings describe the traced steps only."
+        f"A traced step took {duration(traced_us)} and a timed step {duration(timed_us)}, so they may have done "
+        "different work. The breakdown and the findings describe only the traced steps."
     )
 
 
 def _timing(evidence: Evidence) -> Timing | None:
     if not evidence.timing.rounds_us:
         return None
+    rounds_us, beside_us = evidence.timing.rounds_us, evidence.timing.baseline_rounds_us
+    own_us, (low_us, high_us) = statistics.median(rounds_us), median_interval(rounds_us)
+    median_us = median_at_baselines_pace(beside_us, rounds_us) if beside_us else own_us
+    pace = median_us / own_us if beside_us else 1
     return Timing(
-        median_us=statistics.median(evidence.timing.rounds_us),
-        mean_us=statistics.fmean(evidence.timing.rounds_us),
-        ci_us=median_interval(evidence.timing.rounds_us),
+        median_us=median_us,
+        mean_us=statistics.fmean(rounds_us) * pace,
+        ci_us=(low_us * pace, high_us * pace),
         first_call_us=evidence.timing.first_call_us,
         compile_cache=evidence.timing.compile_cache,
-        rounds_us=evidence.timing.rounds_us,
+        rounds_us=rounds_us,
         steps_per_round=evidence.timing.steps_per_round,
         sync=evidence.timing.sync,
     )
@@ -234,7 +238,9 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
         run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
-    run.notes += notes_on(recorded, stacks, evidence)
+    run.traced.has_stacks = len(recorded.view.events(Role.FRAME)) > 0
+    run.caveats = caveats_on(recorded, evidence)
+    run.notes += [*run.caveats, *notes_on(recorded, stacks, evidence)]
     return steps
 
 

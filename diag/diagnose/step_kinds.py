@@ -43,14 +43,13 @@ def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str
         )
         for name, kind in kinds.items()
     ]
-    if run.picture:
-        others = (
-            replace(kind.picture, title=f"a typical {name} step", others=[], contents=None)
-            for name, kind in kinds.items()
-            if kind.picture and name != main
-        )
-        run.picture.others = [*run.picture.others, *others]
-        run.picture.title = run.picture.title.replace("typical one", f"typical {main} step" if main else "typical one")
+    if run.timeline:
+        for name, kind in kinds.items():
+            for drawn in kind.timeline.kinds if kind.timeline else ():
+                for step in drawn.steps:
+                    step.description = f"{name}, {step.description}"
+                    step.number = step.number if main else None  # inside one request, they are not the run's steps
+                run.timeline.kinds += [drawn] if kind is not run else []
     own = [replace(f, step_kind=main) if f.cost_us is not None else f for f in run.findings]
     known = {(finding.code, finding.file, finding.line) for finding in own}
     # Inside generate() the lines are known only for the whole request, so there a code that it has says enough.

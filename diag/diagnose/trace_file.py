@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from diag.diagnose.run import diagnose_run
 from diag.errors import DiagError
 from diag.evidence import Evidence, HardwareLog
 from diag.rules.timeline.straggler_rank import RankWait
+from diag.trace import saved
 from diag.trace.byte_stream import OnProgress
 from diag.trace.read import read_trace
 from diag.trace.recognise import TRACE_SUFFIXES
+from diag.trace.timeline import Timeline
 from diag.units import one_line
 
 _RUNS_DRAWN_IN_FULL = 16
+_LONGEST_NAME = 200  # bytes; file systems allow 255
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!lora[-_])(?<!low[-_])rank[-_ ]?(\d{1,9})", re.IGNORECASE)
 
 
@@ -31,12 +35,14 @@ class ReadOptions:
     memory_budget_bytes: int | None = None
     peaks: str | None = None
     runs_before: int = 0
+    stage: Path | None = None  # where to keep each trace's events, for a run folder
 
 
 def diagnose_file(
     path: Path, options: ReadOptions, on_progress: OnProgress | None = None, cores: int = 1
 ) -> list[RankWait]:
-    found = views(read_trace(path, on_progress, options.nsys, cores))
+    timeline = read_trace(path, on_progress, options.nsys, cores)
+    found = views(timeline)
     ranks: list[RankWait] = []
     failures = []
     for view in with_own_operators(found):
@@ -53,13 +59,30 @@ def diagnose_file(
                 name=f"{label}{device_label(view, found)}", hardware=HardwareLog(stated_peaks=options.peaks)
             )
             run = diagnose_run(evidence, steps, is_brief=options.runs_before + len(ranks) >= _RUNS_DRAWN_IN_FULL)
-            run.trace = str(path.resolve())
+            run.trace = run.source = str(path.resolve())
             if run.rank is None and (named := _RANK_IN_NAME.search(path.name)):
                 run.rank = int(named[1])
             ranks.append(RankWait.of(run, steps))
     if not ranks:
         raise failures[0]
+    if options.stage:
+        try:
+            kept, notes = str(keep_evidence(timeline, path, options.stage)), []
+        except OSError as error:
+            kept, notes = (
+                None,
+                [f"The run folder has no copy of the trace, since writing one failed: {error.strerror}."],
+            )
+        for rank in ranks:
+            rank.run.trace, rank.run.notes = kept, rank.run.notes + notes
     return ranks
+
+
+def keep_evidence(timeline: Timeline, path: Path, stage: Path) -> Path:
+    """Under the trace's own name, from which a run gets its name and rank when it is analysed again."""
+    name = label_of(path).encode()[:_LONGEST_NAME].decode(errors="ignore") + saved.SUFFIX
+    saved.save_timeline(timeline, kept := Path(tempfile.mkdtemp(dir=stage), name))
+    return kept
 
 
 def label_of(path: Path) -> str:

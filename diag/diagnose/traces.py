@@ -51,7 +51,7 @@ def diagnose_traces(paths: Sequence[Path], options: ReadOptions, progress: Progr
 
 
 def _as_jobs(ranks: list[RankWait]) -> list[list[RankWait]]:
-    """Names and orders the runs by rank, if they are a job's. A rank's second trace goes with the others' second."""
+    """Names and orders the runs by rank, if they are a job's. Where ranks have several, the nth traces go together."""
     read = [rank for rank in ranks if rank.run.status == "ok"]
     numbers = {rank.run.rank for rank in read}
     if len(numbers) < 2 or None in numbers:
@@ -60,12 +60,12 @@ def _as_jobs(ranks: list[RankWait]) -> list[list[RankWait]]:
     jobs: dict[int, list[RankWait]] = defaultdict(list)
     for rank in read:
         earlier = files_of[rank.run.rank]
-        if rank.run.trace not in earlier:
-            earlier.append(rank.run.trace)
-        jobs[earlier.index(rank.run.trace) + 1].append(rank)
+        if rank.run.source not in earlier:
+            earlier.append(rank.run.source)
+        jobs[earlier.index(rank.run.source) + 1].append(rank)
     for number, job in jobs.items():
         for run in (rank.run for rank in job):
-            device = run.name.removeprefix(label_of(Path(run.trace or "")))
+            device = run.name.removeprefix(label_of(Path(run.source or "")))
             run.name = f"rank {run.rank}{device}" + (f", trace {number}" if len(jobs) > 1 else "")
     ranks.sort(key=lambda rank: (rank.run.rank is None, rank.run.rank or 0))
     return list(jobs.values())

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from diag import store
-from diag.analysis.breakdown.step_timeline import idle_causes
+from diag.analysis.breakdown.lanes import idle_causes
 from diag.analysis.steps.typical import Steps
 from diag.analysis.steps.windows import StepChoice
 from diag.analysis.timeline.device_view import device_label, views
@@ -18,7 +18,7 @@ from diag.analysis.timeline.intervals import Intervals
 from diag.errors import DiagError
 from diag.export.nesting import Event, nested, trimmed_lengths
 from diag.results import Results, Run
-from diag.rules.apply import spans_of
+from diag.rules.evidence_spans import spans_by_code
 from diag.trace import names
 from diag.trace.byte_stream import ByteStream
 from diag.trace.jsonstream import EventStream
@@ -85,7 +85,7 @@ def write_annotated(folder: Path, run: Run, copy: Path) -> Path:
             device = device_label(steps.view, found)
             yield from _track(timeline, next(tracks), f"idle gaps by cause{device}", idle_causes(steps))
             is_this_run = run.timing or re.search(rf"{device}\b", run.name)  # a live run has one for all its devices
-            places = spans_of(run.findings, steps)
+            places = spans_by_code(run.findings, steps)
             for finding in run.findings if is_this_run else ():
                 at = places.get(finding.code) or Intervals.of(*([edge] for edge in steps.view.extent))
                 name = f"finding: {finding.code}{device}"

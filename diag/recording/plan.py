@@ -27,7 +27,9 @@ class StepPlan:
 
     def __post_init__(self) -> None:
         if self.warmup < 1 or self.timed < 0 or self.traced < 1:
-            raise DiagError("diag needs at least one warm-up step and one traced step.")
+            raise DiagError(
+                "diag needs at least one warm-up step and one traced step, and no negative number of timed steps."
+            )
         if self.max_events is not None and self.max_events < 1:
             raise DiagError(f"max_events must be above zero, not {self.max_events}.")
 

@@ -1,1 +1,1 @@
-"""Reports. sections/ says what they hold, and terminal.py, markdown.py and page.py each draw that. None computes."""
+"""Reports. outline.py says what they hold, and terminal.py, markdown.py and page.py each draw that. None computes."""

@@ -1,7 +1,7 @@
 """The pieces that a report is made of. Their text is plain, and each medium escapes it."""
 
 from dataclasses import dataclass, field
-from enum import Flag, auto
+from enum import Flag, IntEnum, auto
 from typing import Any, Literal
 
 from diag.results import Finding
@@ -19,9 +19,21 @@ class Medium(Flag):
     ALL = TERMINAL | MARKDOWN | PAGE
 
 
+class Priority(IntEnum):
+    """Which parts of the answer get the terminal's one screen."""
+
+    MINOR = 0
+    USEFUL = 1
+    IMPORTANT = 2
+    FINDING_DETAIL = 3
+    WARNING = 4
+    ESSENTIAL = 5
+
+
 @dataclass
 class Block:
     media: Medium = field(default=Medium.ALL, kw_only=True)
+    priority: Priority = field(default=Priority.ESSENTIAL, kw_only=True)
 
 
 @dataclass
@@ -29,28 +41,25 @@ class Alert(Block):
     """What the reader must know before trusting a figure."""
 
     text: str
+    advice: str = ""
 
 
 @dataclass
 class Answer(Block):
     claim: str
-    figures: str = ""
-
-    def sentence(self) -> str:
-        return f"{self.claim} ({self.figures})" if self.figures else self.claim
+    more: str = ""
 
 
 @dataclass
 class Heading(Block):
     text: str
-    run: str | None = None  # whose timeline the rows and findings below lead to
+    run: str | None = None  # whose timeline the rows below lead to
 
 
 @dataclass
 class Paragraph(Block):
     text: str
-    tone: Literal["plain", "aside", "note", "outlook"] = "plain"
-    indented: bool = False
+    tone: Literal["plain", "aside", "note", "item"] = "plain"
 
 
 @dataclass
@@ -66,14 +75,18 @@ class Facts(Block):
 @dataclass
 class FindingCard(Block):
     finding: Finding
+    run: str
     place: str
     facts: str
     callers: str
+    expected: str
+    number: int | None = None  # among those that matter most
+    runs: str = ""  # where a report has several: those that have it
 
 
 @dataclass
 class Figure(Block):
-    """A drawing. `kind` names its macro in templates/figures.html; the terminal draws only "bars"."""
+    """A drawing. `kind` names its macro in templates/figures.html."""
 
     kind: str
     data: Any
@@ -86,7 +99,20 @@ class Cell:
     number: float | None = None  # what the page sorts by
     whole: str | None = None  # for a name that `text` shortens
     link: str | None = None  # a run folder below this one
-    step: int | None = None  # of a gap, for the page to show
+    target: dict[str, object] | None = None  # what the row is in the page's timeline
+    is_member: bool = False  # the row is one of those that an earlier row sums
+
+
+@dataclass
+class Bar:
+    """In percent of its frame."""
+
+    kind: str
+    label: str
+    left: float
+    width: float
+    text: str = ""
+    detail: str = ""
 
 
 @dataclass
@@ -98,7 +124,8 @@ class Table(Block):
     is_open: bool = False
     terminal_rows: int | None = None
     flowing_column: str | None = None  # the last one, if it must wrap and never be shortened
-    shows_header: bool = True
+    bars: list[list[Bar]] | None = None  # the terminal draws one beside each row
+    key: str = ""  # the page says what the columns mean
 
     def __post_init__(self) -> None:
         """Leaves out the columns that say nothing."""

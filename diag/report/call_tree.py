@@ -1,29 +1,15 @@
-"""The call tree for a reader: as a flame graph, and as a short list of its largest parts."""
+"""The call tree for a reader: the names of its nodes, and a short list of its largest parts."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import PurePath
 
 from diag.results import Call, Run
-from diag.units import duration, kernel_label
+from diag.trace import names
+from diag.units import kernel_label
 
-MAX_DEPTH = 12
-NARROWEST = 0.4  # percent
-_WRAPS = 0.97  # of a call's time: with that much in one child, the flame graph shows only the child
 _OPENED_ABOVE, _OPENS_INTO, _NAMED_ABOVE = 0.5, 0.15, 0.05  # shares of the step
-_MOSTLY, _MAX_PARTS = 0.75, 4
-
-
-@dataclass
-class Frame:
-    name: str  # as the tables and the timeline have it
-    label: str
-    detail: str
-    depth: int
-    left: float
-    width: float
+_MOSTLY, _MAX_PARTS = 0.75, 3
 
 
 def folded_name(layer: str) -> str:
@@ -31,9 +17,18 @@ def folded_name(layer: str) -> str:
     return re.sub(r"(?<![^._])\d+(?![^.])", "*", layer)
 
 
+def frame_label(call: Call, layer: str) -> str:
+    """For the flame graph, where room is short. `layer` is the one around the call."""
+    return _label(call, f"{layer}." if call.kind == "layer" else "aten::")
+
+
 def _label(call: Call, prefix: str = "") -> str:
     if call.kind == "range" and "DataLoader" in call.name:
         return "the DataLoader"
+    if call.kind == "range" and call.name.startswith(names.OPTIMIZER_STEP_PREFIX):
+        return "the optimizer"
+    if call.name.startswith(names.REGION_PREFIX):
+        return f"compiled region {names.region_id(call.name)}".strip()
     return f"{PurePath(call.file).name}:{call.line}" if call.file else kernel_label(call.name.removeprefix(prefix))
 
 
@@ -42,28 +37,6 @@ def _children(run: Run) -> defaultdict[int | None, list[int]]:
     for number in sorted(range(len(run.calls)), key=lambda number: -run.calls[number].total_us):
         children[run.calls[number].parent].append(number)
     return children
-
-
-def flame_graph(run: Run) -> list[Frame]:
-    calls, children = run.calls, _children(run)
-
-    def frames(parent: int, depth: int, left: float, layer: str) -> Iterator[Frame]:
-        for number in children[parent] if depth < MAX_DEPTH else ():
-            call, width = calls[number], 100 * calls[number].total_us / calls[0].total_us
-            if call.kind in ("function", "range") and is_wrapper(number):
-                yield from frames(number, depth, left, layer)
-            elif width >= NARROWEST:
-                name = f"{call.file}:{call.line}" if call.file else call.name
-                detail = f"{f'in {call.name}, ' * bool(call.file)}{duration(call.total_us)}, {width:.0f}% of the step"
-                label = _label(call, f"{layer}." if call.kind == "layer" else "aten::")  # room is short
-                yield Frame(name, label, detail, depth, left, width)
-                yield from frames(number, depth + 1, left, call.name if call.kind == "layer" else layer)
-            left += width
-
-    def is_wrapper(number: int) -> bool:
-        return any(calls[child].total_us > _WRAPS * calls[number].total_us for child in children[number][:1])
-
-    return list(frames(0, 0, 0, "")) if calls and calls[0].total_us else []
 
 
 def largest_parts(run: Run) -> list[tuple[str, float]]:
@@ -83,7 +56,7 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
         for child in (child for number in numbers for child in children[number]):
             inner[_part_name(calls, children, child)].append(child)
         is_named = named.get((call.file or "", call.line), 0) > _MOSTLY * call.total_us
-        is_large = share(numbers) > _OPENED_ABOVE and call.kind != "operator" and not is_named
+        is_large = share(numbers) > _OPENED_ABOVE and call.kind not in ("operator", "backward") and not is_named
         if call.parent is None or (is_large and max(map(share, inner.values()), default=0) > _OPENS_INTO):
             waiting += inner.items()
             shares[name if call.parent is None else f"{_label(call)} itself"] += share(numbers) - sum(
@@ -97,6 +70,8 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
 def _part_name(calls: list[Call], children: dict[int | None, list[int]], number: int) -> str:
     """A line or a library's function is named by what it mostly runs, where that is one thing."""
     call = inner = calls[number]
+    if call.parent == 0 and call.kind in ("backward", "kernel"):
+        return "the backward pass" if call.kind == "backward" else "kernels outside any recorded operator"
     while inner.kind in ("line", "function") or inner.name == "forward":
         below = [calls[child] for child in children[number]]
         if sum(each.total_us for each in below if each.kind == "backward") > _MOSTLY * call.total_us:
@@ -105,5 +80,6 @@ def _part_name(calls: list[Call], children: dict[int | None, list[int]], number:
             return _label(call)
         number, inner = children[number][0], below[0]
     name = folded_name(inner.name) if inner.kind == "layer" else _label(inner)
-    name = "the numbered layers" if name == "*" else name
+    if inner.kind == "layer" and name.endswith(("_*", "*")) and "." not in name:
+        name = f"the {name.removesuffix('*').removesuffix('_') or 'numbered'} layers"
     return f"{name} at {_label(call)}" if call.file else name

@@ -2,27 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
-
-import msgspec
 
 from diag.report import wording
+from diag.report.blocks import Bar
 from diag.results import Comparison, Run, Sweep
 from diag.units import duration
 
 MAX_DOTS = 200
-MAX_TIMELINE_BYTES = 4_000_000  # so that the page stays under 10 MB
-_FEW_SPANS = 50
-
-
-@dataclass
-class Bar:
-    kind: str
-    label: str
-    left: float
-    width: float
-    text: str = ""
-    detail: str = ""
 
 
 def stacked(runs: list[Run]) -> list[tuple[Run, list[Bar]]]:
@@ -36,10 +22,14 @@ def stacked(runs: list[Run]) -> list[tuple[Run, list[Bar]]]:
         for part, us in run.step.parts().items():
             width = us / longest * 100
             if width:
-                bars.append(Bar(part, part, left, width, f"{us / run.step.wall_us:.0%}", duration(us)))
+                bars.append(Bar(part, part, left, width, _percent(us / run.step.wall_us), duration(us)))
             left += width
         rows.append((run, bars))
     return rows
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.005 else "<1%"
 
 
 def waterfall(comparison: Comparison) -> list[Bar]:
@@ -47,9 +37,8 @@ def waterfall(comparison: Comparison) -> list[Bar]:
     level = comparison.baseline_us
     for cause in wording.main_causes(comparison):
         kind = "more" if cause.delta_us > 0 else "less"
-        spans.append(
-            (kind, cause.name, level, level + cause.delta_us, duration(cause.delta_us, signed=True), cause.detail)
-        )
+        label, text = wording.cause_words(cause.name, comparison.view), duration(cause.delta_us, signed=True)
+        spans.append((kind, label, level, level + cause.delta_us, text, cause.detail))
         level += cause.delta_us
     spans.append(("total", comparison.candidate, 0.0, comparison.candidate_us, duration(comparison.candidate_us), ""))
     low, high = (pick(edge for span in spans for edge in span[2:4]) for pick in (min, max))
@@ -58,25 +47,6 @@ def waterfall(comparison: Comparison) -> list[Bar]:
         Bar(kind, label, (min(a, b) - low) * scale, abs(b - a) * scale, text, detail)
         for kind, label, a, b, text, detail in spans
     ]
-
-
-def timelines(runs: list[Run]) -> tuple[list[dict[str, Any]], str]:
-    """The step timelines, and the same as JSON for a script element, in which only "<" can end the data early."""
-    drawn = [{"name": run.name, **msgspec.to_builtins(run.picture)} for run in runs]
-    while len(data := msgspec.json.encode(drawn)) > MAX_TIMELINE_BYTES:
-        if sum(_thin(timeline) for timeline in drawn) == 0:
-            break
-    return drawn, data.decode().replace("<", "\\u003c")
-
-
-def _thin(timeline: dict[str, Any]) -> int:
-    """Drops the shorter half of each crowded lane, and says how many spans that was."""
-    dropped = 0
-    for lane in (lane for lane in timeline["lanes"] if len(lane["spans"]) > _FEW_SPANS):
-        dropped += (half := len(lane["spans"]) // 2)
-        lane["spans"] = sorted(lane["spans"], key=lambda span: span[1])[half:]
-    timeline["thinned"] += dropped
-    return dropped + sum(map(_thin, timeline["others"]))
 
 
 def distributions(runs: list[Run]) -> list[tuple[Run, list[float], float]]:

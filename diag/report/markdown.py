@@ -3,7 +3,7 @@
 import re
 
 from diag.report.blocks import Alert, Answer, Block, Code, Facts, FindingCard, Heading, Medium, Paragraph, Table
-from diag.report.sections import sections_for
+from diag.report.outline import answer_for, evidence_for
 from diag.results import Results
 from diag.units import printable
 
@@ -22,21 +22,21 @@ def _fenced(code: str, indent: str = "") -> list[str]:
 
 
 def as_markdown(results: Results) -> str:
-    blocks = [block for section in sections_for(results, Medium.MARKDOWN) for block in section]
-    paragraphs = [[f"## diag {results.command}: {as_text(results.target)}"], *map(_lines, blocks)]
+    sections = answer_for(results, Medium.MARKDOWN) + evidence_for(results, Medium.MARKDOWN)
+    paragraphs = [_lines(block) for section in sections for block in section]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
 def _lines(block: Block) -> list[str]:
     match block:
-        case Alert(text):
-            return [f"> {as_text(text)}"]
-        case Answer():
-            return [f"**{as_text(block.sentence())}**"]
+        case Alert(text, advice):
+            return [f"> {as_text(f'{text} {advice}')}"]
+        case Answer(claim, more):
+            return [f"**{as_text(claim)}** {as_text(more)}".strip()]
         case Heading(text):
             return [f"### {as_text(text)}"]
         case Paragraph(text, tone):
-            return [{"note": "- Note: ", "outlook": "- "}.get(tone, "") + as_text(text)]
+            return [{"note": "- Note: ", "item": "- "}.get(tone, "") + as_text(text)]
         case Code(text):
             return _fenced(text)
         case Facts(pairs):
@@ -48,9 +48,14 @@ def _lines(block: Block) -> list[str]:
                 *([as_text(c.text) for c in row] for row in rows),
             ]
             return [f"| {' | '.join(row)} |" for row in texts]
-        case FindingCard(finding, place, facts):
-            about = ", ".join(filter(None, (place, facts)))
-            lead = f"**{as_text(finding.code)}**" + (f" ({as_text(about)})" if about else "")
-            source = _fenced(finding.source, "  ") if finding.source else []
-            return [f"- {lead}: {as_text(finding.message)} Fix: {as_text(finding.fix)}", *source]
+        case FindingCard():
+            return _finding(block)
     return []
+
+
+def _finding(card: FindingCard) -> list[str]:
+    finding, marker = card.finding, f"{card.number}. " if card.number else "- "
+    about, indent = ", ".join(filter(None, (card.runs, card.place, card.facts))), " " * len(marker)
+    lead = f"{marker}**{as_text(finding.code)}**" + (f" ({as_text(about)})" if about else "")
+    source = _fenced(finding.source, indent) if finding.source else []
+    return [f"{lead}: {as_text(finding.message)}", *source, indent + as_text(f"Fix: {finding.fix} {card.expected}")]

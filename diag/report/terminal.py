@@ -1,165 +1,155 @@
-"""The terminal report: the answer, then the evidence, then what to do. It reads well at 80 columns, without colour."""
+"""The terminal report: the answer on one screen, and with --verbose the evidence. It reads well without colour."""
 
 import io
-import re
-import textwrap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from diag import store
-from diag.report.blocks import Alert, Answer, Block, Code, Facts, Figure, FindingCard, Heading, Medium, Paragraph, Table
-from diag.report.charts import Bar
-from diag.report.sections import sections_for
-from diag.results import Results, Run
-from diag.units import for_log, shorten
+from diag.report.blocks import (
+    Alert,
+    Answer,
+    Block,
+    Code,
+    Facts,
+    FindingCard,
+    Heading,
+    Medium,
+    Paragraph,
+    Priority,
+    Table,
+)
+from diag.report.outline import answer_for, evidence_for
+from diag.report.terminal_text import line_of, table_lines, wrapped
+from diag.results import Results
+from diag.units import listed, plural, shorten
 
-MAX_WIDTH = 110
-_NARROWEST_FLOW = 30  # a column that wraps in less is unreadable
-_TONES = {"plain": ("", ""), "aside": ("", "dim"), "note": ("Note: ", "dim"), "outlook": ("> ", "green")}
-_BAR = {"kernel": ("█", "blue"), "communication": ("▓", "magenta"), "memory": ("▚", "cyan")}
-_BAR |= {"launch": ("▒", "yellow"), "host": ("░", "red"), "unknown": ("·", "")}
-_NUMBER_AND_UNIT = re.compile(r"(\d) (µs|ms|s|[KMG]B)\b")
-_ASCII = str.maketrans("█▓▚▒░µ…·", "#%=+-u~.")
+WIDTH, MAX_LINES = 100, 30
+_NARROWEST = 40
+_ESSENTIAL_ROWS = 3  # of a table, after its header
+_TONES = {"plain": ("", ""), "aside": ("", "dim"), "note": ("Note: ", "dim"), "item": ("- ", "")}
+_ASCII = str.maketrans("█▓▚▒░µ…·±", "#%=+-u~.~")
 
 
-def show(results: Results) -> None:
-    _Report(Console(highlight=False), results).print()
+@dataclass
+class _Piece:
+    """Lines that stay or go together."""
+
+    section: int
+    lines: list[Text]
+    priority: Priority
+    noun: str = ""  # for counting it where it is left out
 
 
-def as_text(results: Results) -> str:
+def show(results: Results, verbose: bool) -> None:
+    console = Console(highlight=False)
+    is_known = console.is_terminal or "COLUMNS" in os.environ
+    _print(console, results, max(min(console.width, WIDTH), _NARROWEST) if is_known else WIDTH, verbose)
+
+
+def as_text(results: Results, verbose: bool = False) -> str:
     text = io.StringIO()
-    _Report(Console(file=text, width=80, color_system=None, force_jupyter=False), results).print()
+    _print(Console(file=text, color_system=None, force_jupyter=False), results, WIDTH, verbose)
     return text.getvalue()
 
 
-class _Report:
-    def __init__(self, console: Console, results: Results) -> None:
-        self.console, self.results = console, results
-        self.width = max(min(console.width, MAX_WIDTH), 40)
-        self.lines: list[Text] = []
-
-    def print(self) -> None:
-        for section in sections_for(self.results, Medium.TERMINAL):
-            self.gap()
-            for block in section:
-                self.block(block)
-        if self.results.folder:
-            self.raw(f"Report: {self.results.folder}/{store.REPORT_PAGE}")
-        self.console.print(Text("\n").join(self.lines), soft_wrap=True)
-
-    def block(self, block: Block) -> None:
-        match block:
-            case Alert(text):
-                self.say(text, "! ", "  ", "bold yellow")
-            case Answer():
-                self.gap()
-                self.say(block.sentence(), indent="  ", style="bold")
-            case Heading(text):
-                self.gap()
-                self.say(text, style="bold underline")
-            case Paragraph(text, tone, indented):
-                lead, style = _TONES[tone]
-                lead = "  " if indented else lead
-                self.say(text, lead, " " * (len(lead) or 2), style)
-            case Code(text):
-                self.gap()
-                for line in text.splitlines():
-                    self.raw(line, "cyan")
-            case Facts(pairs):
-                for label, value in pairs:
-                    lead = f"  {label:{max(len(label) for label, _ in pairs)}}  "
-                    self.say(value, lead, " " * len(lead))
-            case Table():
-                self.table(block)
-            case FindingCard():
-                self.finding(block)
-            case Figure("bars", (parts, drawn)):
-                self.bars(parts, drawn)
-
-    def raw(self, text: str, style: str = "") -> None:
-        self.lines.append(Text(self._safe(text).rstrip(), style))
-
-    def _safe(self, text: str) -> str:
-        text = for_log(text.replace("\n", " ").replace("\t", " "))
-        return text.translate(_ASCII) if self.console.options.ascii_only else text
-
-    def say(self, text: str, first: str = "", indent: str = "", style: str = "") -> None:
-        for paragraph in text.splitlines():
-            paragraph = _NUMBER_AND_UNIT.sub("\\1\u00a0\\2", paragraph)  # so that no line break parts them
-            for line in textwrap.wrap(
-                paragraph, self.width, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False
-            ):
-                self.raw(line.replace("\u00a0", " "), style)
-            first = indent
-
-    def gap(self) -> None:
-        if self.lines and self.lines[-1].plain:
-            self.raw("")
-
-    def table(self, table: Table) -> None:
-        header = [table.title or table.header[0], *table.header[1:]]
-        rows = [[cell.text for cell in row] for row in table.rows[: table.terminal_rows]]
-        rows = [header, *rows] if table.shows_header else rows
-        flows = [row.pop() for row in rows] if table.header[-1] == table.flowing_column else [""] * len(rows)
-        is_left = [name in table.text_columns for name in table.header[: len(rows[0])]]
-        indent = "  " if table.title or not table.shows_header else ""
-        widths, space = self._columns(rows, is_left, len(indent), min(max(map(len, flows)), _NARROWEST_FLOW))
-        for row, flow in zip(rows, flows, strict=True):
-            line = indent + space.join(map(_fit, row, widths, is_left))
-            style = "dim" if row is header else ""
-            if flow and self.width - cell_len(line) - 2 >= min(len(flow), _NARROWEST_FLOW):
-                self.say(flow, f"{line}  ", " " * (cell_len(line) + 2), style)
-                continue
-            self.raw(line, style)
-            if flow:
-                self.say(flow, "    ", "    ", style)
-
-    def _columns(self, rows: list[list[str]], is_left: list[bool], indent: int, spare: int) -> tuple[list[int], str]:
-        """Each column's width, and the space between them. The widest column of text gives way."""
-        widths = [max(cell_len(row[i]) for row in rows) for i in range(len(is_left))]
-        widest = max(range(len(widths)), key=lambda i: (is_left[i], widths[i]))
-        tightest = sum(widths) - max(widths[widest] - 30, 0) + 2 * (len(widths) - 1) + indent
-        space = "  " if tightest + spare <= self.width else " "
-        over = sum(widths) + len(space) * (len(widths) - 1) + indent - self.width
-        widths[widest] = max(widths[widest] - max(over, 0), min(widths[widest], 14))
-        return widths, space
-
-    def bars(self, parts: list[str], drawn: list[tuple[Run, list[Bar]]]) -> None:
-        self.gap()
-        name_width = min(max(cell_len(run.name) for run, _ in drawn), 30)
-        per_percent = (self.width - name_width - 2) / 100
-        for run, pieces in drawn:
-            line = Text(self._safe(_fit(run.name, name_width, True)) + "  ")
-            for piece in pieces:
-                length = round((piece.left + piece.width) * per_percent) - round(piece.left * per_percent)
-                line.append(self._safe(_BAR[piece.kind][0]) * length, _BAR[piece.kind][1])
-            self.lines.append(line)
-        self.raw(" " * (name_width + 2) + "  ".join(f"{_BAR[part][0]} {part}" for part in parts), "dim")
-        self.gap()
-
-    def finding(self, card: FindingCard) -> None:
-        finding = card.finding
-        head = "  ".join(filter(None, (finding.code, card.place, card.facts)))
-        if cell_len(head) <= self.width:
-            self.raw(head, "bold")
-        else:
-            self.raw(f"{finding.code}  {card.place}", "bold")
-            self.say(card.facts, "  ", "  ")
-        if finding.source:
-            self.raw(shorten(f"  {finding.line} | {finding.source}", self.width), "cyan")
-        if finding.library:
-            self.say(finding.library, "  in ", "     ", "dim")
-        if card.callers:
-            self.say(card.callers, "  called from ", "     ", "dim")
-        self.say(finding.message, "  ", "  ")
-        self.say(finding.fix, "  Fix: ", "       ")
-        self.gap()
+def _print(console: Console, results: Results, width: int, verbose: bool) -> None:
+    sections = answer_for(results, Medium.TERMINAL) + (evidence_for(results, Medium.TERMINAL) if verbose else [])
+    pieces = _pieces(sections, width)
+    # The choice is made at one width, so that a narrow terminal says the same in more lines.
+    at_full_width = pieces if width == WIDTH else _pieces(sections, WIDTH)
+    is_kept = [True] * len(pieces) if verbose or results.sweep else _fitting(at_full_width)
+    lines = _joined([piece for piece, kept in zip(pieces, is_kept, strict=True) if kept])
+    left_out = [piece.noun for piece, kept in zip(pieces, is_kept, strict=True) if piece.noun and not kept]
+    lines += _last_line(results, left_out, width, verbose)
+    for line in lines if console.options.ascii_only else ():
+        line.plain = line.plain.translate(_ASCII)
+    console.print(Text("\n").join(lines), soft_wrap=True)
 
 
-def _fit(text: str, width: int, left: bool) -> str:
-    if cell_len(text) > width:
-        text = text[: width // 2] + "…" + text[-(width - width // 2 - 1) :]  # names often differ only at one end
-    padding = " " * (width - cell_len(text))
-    return text + padding if left else padding + text
+def _fitting(pieces: list[_Piece]) -> list[bool]:
+    """Takes the pieces from the highest priority down, each if it still fits. Two lines are kept for the last one."""
+    is_kept = [False] * len(pieces)
+    for position in sorted(range(len(pieces)), key=lambda position: -pieces[position].priority):
+        is_kept[position] = True
+        chosen = [piece for piece, kept in zip(pieces, is_kept, strict=True) if kept]
+        is_kept[position] = position == 0 or len(_joined(chosen)) <= MAX_LINES - 2
+    return is_kept
+
+
+def _joined(pieces: list[_Piece]) -> list[Text]:
+    lines: list[Text] = []
+    for before, piece in zip([None, *pieces], pieces, strict=False):
+        lines += [Text()] * bool(before and before.section != piece.section and lines[-1].plain) + piece.lines
+    return lines
+
+
+def _last_line(results: Results, left_out: list[str], width: int, verbose: bool) -> list[Text]:
+    counts = [plural(left_out.count(noun), f"more {noun}") for noun in dict.fromkeys(left_out)]
+    hint = "" if verbose else f"--verbose prints {listed(['the tables', 'what was not checked', *counts])}."
+    page = f"Report: {results.folder}/{store.REPORT_PAGE}" if results.folder else ""
+    return [*wrapped(hint, width, style="dim"), *([line_of(page)] if page else [])]
+
+
+def _pieces(sections: list[list[Block]], width: int) -> list[_Piece]:
+    return [
+        _Piece(number, lines, min(priority, block.priority), noun)
+        for number, section in enumerate(sections)
+        for position, block in enumerate(section)
+        for lines, priority, noun in _parts(block, width, is_first=not position)
+    ]
+
+
+def _parts(block: Block, width: int, is_first: bool) -> Iterator[tuple[list[Text], Priority, str]]:
+    gap = [] if is_first else [Text()]
+    match block:
+        case Answer(claim, more):
+            yield wrapped(f"{claim} {more}".strip(), width, style="bold"), Priority.ESSENTIAL, ""
+        case Alert(text, advice):
+            first, *rest = text.splitlines() or [""]
+            yield wrapped(first, width, "! ", "  ", "yellow"), Priority.WARNING, "warning"
+            for line in (*rest, *filter(None, [advice])):
+                priority = Priority.USEFUL if line is advice else Priority.IMPORTANT
+                yield wrapped(line, width, "  ", "  ", "yellow"), priority, ""
+        case Heading(text):
+            yield gap + wrapped(text, width, style="bold underline"), Priority.ESSENTIAL, ""
+        case Paragraph(text, tone):
+            lead, style = _TONES[tone]
+            yield wrapped(text, width, lead, " " * len(lead), style), Priority.ESSENTIAL, "note" * (tone == "note")
+        case Code(text):
+            yield [line_of(line, "cyan") for line in text.splitlines()], Priority.ESSENTIAL, ""
+        case Facts(pairs):
+            label_width = max((len(label) for label, _ in pairs), default=0)
+            for label, value in pairs:
+                yield wrapped(value, width, f"  {label:{label_width}}  ", " " * (label_width + 4)), block.priority, ""
+        case Table():
+            rows = table_lines(block, width)
+            first_rows = [line for row in rows[: 1 + _ESSENTIAL_ROWS] for line in row]
+            yield gap * bool(block.title) + first_rows, Priority.IMPORTANT, ""
+            yield from ((row, Priority.USEFUL, "row") for row in rows[1 + _ESSENTIAL_ROWS :])
+        case FindingCard():
+            yield from _finding(block, width, gap)
+
+
+def _finding(card: FindingCard, width: int, gap: list[Text]) -> Iterator[tuple[list[Text], Priority, str]]:
+    finding, indent = card.finding, "   "
+    about = (f"{card.number}. {finding.code}" if card.number else finding.code, card.runs, card.place, card.facts)
+    head = "   ".join(filter(None, about))
+    # The first finding is the answer. Of the others, the place, cost and fix come before the explanation.
+    detail = Priority.ESSENTIAL if card.number == 1 else Priority.FINDING_DETAIL
+    yield (
+        gap + ([line_of(head, "bold")] if cell_len(head) <= width else wrapped(head, width, "", indent, "bold")),
+        Priority.ESSENTIAL,
+        "",
+    )
+    if finding.source:
+        yield [line_of(shorten(f"{indent}  {finding.source}", width), "cyan")], min(detail, Priority.IMPORTANT), ""
+    yield wrapped(finding.library or "", width, f"{indent}In ", indent, "dim"), Priority.USEFUL, ""
+    yield wrapped(card.callers, width, f"{indent}Called from ", indent, "dim"), Priority.USEFUL, ""
+    yield wrapped(finding.message, width, indent, indent), detail, ""
+    yield wrapped(finding.fix, width, f"{indent}Fix: ", indent), Priority.ESSENTIAL, ""
+    yield wrapped(card.expected, width, indent, indent, "green"), Priority.ESSENTIAL, ""

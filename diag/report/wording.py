@@ -1,11 +1,97 @@
 """Phrases that several sections share."""
 
 import os
-from collections.abc import Sequence
 
 from diag.report.blocks import Cell
-from diag.results import NOISE, PARTS, Caller, Cause, Comparison, Finding, Prediction, Results, Run, Transfer
-from diag.units import kernel_label
+from diag.results import NOISE, Caller, Cause, Comparison, Finding, Gap, Prediction, Results, Run, Transfer
+from diag.rules.catalogue import CATALOGUE
+from diag.units import duration, kernel_label, listed
+
+PART_WORDS = {
+    "kernel": "in kernels",
+    "communication": "in communication",
+    "memory": "in copies",
+    "launch": "in launch latency",
+    "host": "in host code",
+    "unknown": "in ways that the trace does not show",
+}
+# For the parts of a step and the classes of host time.
+TIME_WORDS = {
+    "kernel": "kernels",
+    "compute": "kernels",
+    "memory": "copies",
+    "launch": "launch latency",
+    "launch_calls": "launch calls",
+    "host": "host code",
+    "python": "Python",
+    "dispatch": "operator dispatch",
+    "guards": "guard checks",
+    "cuda_api": "CUDA calls",
+    "dataloader": "data loading",
+    "compile": "compiling",
+    "profiler": "the profiler",
+    "waiting": "waiting for the GPU",
+    "unclassified": "host code",
+    "unknown": "unexplained time",
+    "residual": "time outside the traces",
+}
+MEASURE_WORDS = {"launches": "launches per step", "syncs": "syncs per step", "memory": "peak memory"}
+_IDLE_BECAUSE = {
+    "launch": "the launch was on its way",
+    "unknown": "the trace does not show why",
+}
+
+
+def cause_words(name: str, view: str = "device") -> str:
+    return TIME_WORDS.get("launch_calls" if (name, view) == ("launch", "host") else name, name)
+
+
+def limit_of(run: Run) -> str:
+    """To follow the step's time in a sentence."""
+    step = run.step
+    if not (step and step.wall_us and run.bound):
+        return ""
+    if run.bound in ("host", "launch"):
+        what = "host code" if run.bound == "host" else "launch latency"
+        share = step.avoidable_idle_us() / step.wall_us
+        if run.bound != step.largest_part():  # operators that compute on the CPU hide the kernels
+            return f"limited by {what}"
+        how = "the GPU sits idle for {:.0%} of it" if run.on_gpu else "{:.0%} of it is spent outside kernels"
+        return f"limited by {what}: {how.format(share)}"
+    share = step.parts()[run.bound] / step.wall_us
+    return {
+        "kernel": f"limited by its kernels, which run for {share:.0%} of it",
+        "communication": f"limited by communication, which runs alone for {share:.0%} of it",
+        "memory": f"limited by copies, which run alone for {share:.0%} of it",
+        "unknown": "and the trace does not explain where most of that time goes",
+    }[run.bound]
+
+
+def topic_of(finding: Finding) -> str:
+    rule = CATALOGUE.get(finding.code)
+    return (rule and rule.topic) or finding.code
+
+
+def expected_step(prediction: Prediction) -> str:
+    return "about {} per step ({} to {})".format(*map(duration, (prediction.step_us, *prediction.range_us)))
+
+
+def gap_cause(gap: Gap) -> str:
+    return _IDLE_BECAUSE.get(gap.cause) or cause_words(gap.cause)
+
+
+def work_words(name: str | None, operator: str | None, width: int = 60) -> str:
+    """A kernel with its operator."""
+    if name is None:
+        return ""
+    return f"{operator}: {kernel_label(name, width)}" if operator else kernel_label(name, width)
+
+
+def gap_sentence(gap: Gap) -> str:
+    sides = (("after", gap.after, gap.after_operator), ("before", gap.before, gap.before_operator))
+    between = listed([f"{side} {operator or kernel_label(name, 40)}" for side, name, operator in sides if name])
+    lead = ", ".join(filter(None, (f"The longest idle gap is {duration(gap.duration_us)} in step {gap.step}", between)))
+    return f"{lead}. Meanwhile the host is in {kernel_label(gap.doing)}."
 
 
 def main_causes(comparison: Comparison) -> list[Cause]:
@@ -23,10 +109,18 @@ def with_kinds(runs: list[Run]) -> list[Run]:
     return shown
 
 
-def shown_parts(runs: list[Run]) -> list[str]:
-    """Leaves out the parts that are nothing in every run."""
-    steps = [run.step for run in runs if run.step]
-    return [part for part in PARTS if any(step.parts()[part] > 0.0005 * step.wall_us for step in steps)]
+def runs_by_name(results: Results) -> dict[str, Run]:
+    """As comparisons name them."""
+    return {run.name: run for run in (*with_kinds(results.runs), *results.runs)}
+
+
+def notes_of_runs(results: Results) -> list[str]:
+    """Without the caveats, which are said at the top."""
+    lines = []
+    for note in dict.fromkeys(note for run in results.runs for note in run.notes if note not in run.caveats):
+        owners = [run.name for run in results.runs if note in run.notes]
+        lines.append(note if len(owners) == len(results.runs) else f"{listed(owners, 3)}: {note}")
+    return lines
 
 
 def short_path(file: str) -> str:
@@ -38,14 +132,9 @@ def place(at: Caller | Finding | Prediction | Transfer) -> str:
     return f"{short_path(at.file)}:{at.line}" if at.file else ""
 
 
-def name_cell(name: str) -> Cell:
-    return Cell(kernel_label(short_path(name), 110), whole=name)
-
-
-def some_of(items: Sequence[str], limit: int) -> str:
-    if len(items) <= limit + 1:
-        return ", ".join(items)
-    return f"{', '.join(items[:limit])} and {len(items) - limit} more"
+def name_cell(name: str, /, **target: object) -> Cell:
+    """`target` tells the page which spans of the timeline the row stands for."""
+    return Cell(kernel_label(short_path(name), 110), whole=name, target=target or None)
 
 
 def detailed_runs(results: Results, limit: int) -> list[Run]:

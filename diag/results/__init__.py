@@ -22,24 +22,22 @@ from diag.results.resources import Collective, FusedKernel, Holder, Layer, Memor
 from diag.results.run import BlindSpot, Caller, Finding, Outputs, Prediction, Run, StepKind
 from diag.results.step import (
     Call,
-    Contents,
     Counts,
     CudaGraphs,
     Gap,
     GraphRegion,
     HostSplit,
     HostThread,
-    Lane,
     Parts,
     RangeRow,
     Row,
     Step,
-    StepTimeline,
     Timing,
     Traced,
     Transfer,
 )
 from diag.results.terms import NOISE, PARTS, SAME_WITHIN, SCHEMA_VERSION, Basis, Setting, Status, Verdict
+from diag.results.timeline import Contents, DrawnSteps, Label, Lane, RunTimeline, StepTimeline
 
 __all__ = [
     "Basis",
@@ -57,6 +55,7 @@ __all__ = [
     "Crossing",
     "CudaGraphs",
     "Curve",
+    "DrawnSteps",
     "Finding",
     "FusedKernel",
     "Gap",
@@ -65,6 +64,7 @@ __all__ = [
     "HostSplit",
     "HostThread",
     "JobTime",
+    "Label",
     "Lane",
     "Layer",
     "Memory",
@@ -81,6 +81,7 @@ __all__ = [
     "Roofline",
     "Row",
     "Run",
+    "RunTimeline",
     "SAME_WITHIN",
     "SCHEMA_VERSION",
     "Setting",

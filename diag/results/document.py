@@ -38,8 +38,12 @@ class Results(Struct, kw_only=True):
     notes: list[str] = []
 
     # The reports depend on these records, so they are looked up only when one is asked to show itself.
+    def report(self, verbose: bool = False) -> str:
+        """The terminal report. With `verbose`, the tables follow the answer."""
+        return import_module("diag.report.terminal").as_text(self, verbose)
+
     def __str__(self) -> str:
-        return import_module("diag.report.terminal").as_text(self)
+        return self.report()
 
     def __repr__(self) -> str:
         return str(self)

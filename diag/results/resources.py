@@ -31,6 +31,10 @@ class Layer(Struct, kw_only=True):
     type: str
     parent: str | None = None
     count: float = 0.0
+    # Its parts of the step's length, as the call tree has them: with and without the layers inside, and in backward.
+    total_us: float | None = None
+    self_us: float | None = None
+    backward_total_us: float | None = None
     kernel_us: float = 0.0
     backward_us: float = 0.0  # of the kernel time
     host_us: float = 0.0

@@ -6,13 +6,28 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from diag.results.resources import Collective, FusedKernel, Layer, Memory, OperatorShape, Roofline
-from diag.results.step import Call, Counts, CudaGraphs, Gap, RangeRow, Row, Step, StepTimeline, Timing, Traced, Transfer
+from diag.results.step import Call, Counts, CudaGraphs, Gap, RangeRow, Row, Step, Timing, Traced, Transfer
 from diag.results.terms import SAME_WITHIN, Basis, Setting, Status
+from diag.results.timeline import RunTimeline
 
 
 class Caller(Struct, frozen=True):
     file: str
     line: int
+
+
+class Prediction(Struct, kw_only=True):
+    change: str
+    step_us: float
+    range_us: tuple[float, float]
+    gain_us: float = 0.0
+    advice: str = ""
+    assumes: str = ""
+    file: str | None = None
+    line: int | None = None
+
+    def is_worthwhile(self) -> bool:
+        return self.gain_us >= SAME_WITHIN * (self.step_us + self.gain_us)
 
 
 class Finding(Struct, kw_only=True):
@@ -31,6 +46,8 @@ class Finding(Struct, kw_only=True):
     step_kind: str | None = None  # where steps differ, and only this kind has it
     cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
     grows: bool = False  # it gets worse with every step, so the early steps understate it
+    prediction: Prediction | None = None  # of the step with this fixed
+    follows_from: str | None = None  # the code of another finding, which is the one to fix
 
     def impact_us(self) -> float:
         return self.cost_us or self.amortized_us or 0
@@ -41,20 +58,6 @@ class BlindSpot(Struct, kw_only=True):
 
     codes: list[str]
     reason: str
-
-
-class Prediction(Struct, kw_only=True):
-    change: str
-    step_us: float
-    range_us: tuple[float, float]
-    gain_us: float = 0.0
-    advice: str = ""
-    assumes: str = ""
-    file: str | None = None
-    line: int | None = None
-
-    def is_worthwhile(self) -> bool:
-        return self.gain_us >= SAME_WITHIN * (self.step_us + self.gain_us)
 
 
 class Outputs(Struct, kw_only=True):
@@ -98,7 +101,8 @@ class Run(Struct, kw_only=True):
     world_size: int | None = None
     is_compiled: bool = False
     side: Literal["baseline", "candidate"] | None = None  # in `diag compare`
-    trace: str | None = None  # relative to the run folder where it lies inside it
+    trace: str | None = None  # in a saved run, relative to its folder
+    source: str | None = None  # the imported file that was read; a saved run no longer depends on it
     timing: Timing | None = None
     traced: Traced | None = None
     step: Step | None = None
@@ -139,7 +143,8 @@ class Run(Struct, kw_only=True):
     repairs: list[str] = []
     warnings: list[str] = []  # shown before everything else
     notes: list[str] = []
-    picture: StepTimeline | None = None  # saved beside the JSON document, not in it
+    caveats: list[str] = []  # those of the notes that limit what the figures mean
+    timeline: RunTimeline | None = None  # saved beside the JSON document, not in it
 
     def time_us(self) -> float | None:
         """The best figure for one step: unprofiled where there is one."""

@@ -39,6 +39,7 @@ class Traced(Parts, kw_only=True):
     typical_us: list[float] = []  # wall time of each step behind Run.step
     steady_us: list[float] = []  # those and the long steps: all but warm-up and the trace's edges
     lacks_kernels: bool = False  # the device's work is missing from the trace, in whole or in part
+    has_stacks: bool = False  # recording them slowed the host
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 
 
@@ -148,11 +149,17 @@ class RangeRow(Parts, kw_only=True):
 
 
 class Gap(Struct, kw_only=True):
+    """The device is idle after one operation and before another."""
+
     step: int
+    start_us: float | None = None  # from the start of its step
     duration_us: float
     cause: str
     doing: str
+    after: str | None = None
+    after_operator: str | None = None
     before: str | None = None
+    before_operator: str | None = None
 
 
 class GraphRegion(Struct, kw_only=True):
@@ -170,28 +177,3 @@ class CudaGraphs(Struct, kw_only=True):
     recordings: int = 0
     hit_rate: float | None = None
     regions: list[GraphRegion] = []
-
-
-class Lane(Struct):
-    name: str
-    spans: list[tuple[float, float, int, int]]  # start µs, duration µs, label index, class index
-
-
-class Contents(Struct):
-    """What each layer and line runs, for the page to open them into."""
-
-    names: list[str]
-    rows: dict[str, list[tuple[int, int, float, float]]]  # operator and kernel, among the names; calls; µs
-
-
-class StepTimeline(Struct, kw_only=True):
-    """One typical step, ready to draw."""
-
-    wall_us: float
-    lanes: list[Lane]
-    labels: list[str]
-    classes: list[str]
-    thinned: int = 0
-    title: str = "a typical step"
-    others: list["StepTimeline"] = []  # more steps to choose from
-    contents: Contents | None = None

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 
 from diag.analysis.prediction.forecast import Remedy
-from diag.analysis.steps.typical import Steps
-from diag.analysis.timeline.intervals import Intervals
 from diag.results import BlindSpot, Finding
 from diag.rules.catalogue import CATALOGUE
 from diag.rules.rule import Blind, Magnitude, Note, Role
@@ -15,6 +13,7 @@ def apply_rules(data: RunData, *roles: Role) -> list[Remedy]:
     """Each rule sees the findings of those before it, and so the roles run in order. Returns what the fixes remove."""
     run, remedies = data.run, []
     for rule in (rule for role in roles for rule in CATALOGUE.values() if rule.role == role):
+        remedy = None
         try:
             for need in rule.needs:
                 need(data)
@@ -24,12 +23,14 @@ def apply_rules(data: RunData, *roles: Role) -> list[Remedy]:
                     if verdict.cost_us is None and 0 < (verdict.amortized_us or 0) <= (run.time_us() or 0):
                         verdict.cost_us = verdict.amortized_us
                     run.findings.append(verdict)
+                    if remedy and not remedy.finding:
+                        remedy.finding = verdict
                 elif isinstance(verdict, Magnitude):
                     run.magnitudes[rule.code] = float(verdict.amount)
                 elif isinstance(verdict, Note):
                     run.notes.append(verdict.text)
                 else:
-                    remedies.append(verdict)
+                    remedies.append(remedy := verdict)
             for need in rule.needs_to_rule_out:
                 need(data)
         except Blind as reason:
@@ -37,12 +38,6 @@ def apply_rules(data: RunData, *roles: Role) -> list[Remedy]:
                 add_blind_spot(run.blind_spots, rule.code, str(reason))
     run.findings = ordered(run.findings)
     return remedies
-
-
-def spans_of(findings: Iterable[Finding], steps: Steps) -> dict[str, Intervals]:
-    """Where in the trace each finding's evidence lies, for those whose rules can say."""
-    rules = (CATALOGUE.get(code) for code in dict.fromkeys(finding.code for finding in findings))
-    return {rule.code: spans for rule in rules if rule and rule.spans and (spans := rule.spans(steps))}
 
 
 def add_blind_spot(spots: list[BlindSpot], code: str, reason: str) -> None:

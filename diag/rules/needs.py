@@ -9,7 +9,7 @@ from diag.rules.run_data import NOTHING_TIMED, RunData
 ONLY_A_TRACE = "a trace alone does not show them (`diag run` and `diag profile` do)"
 ON_A_CPU = "this ran on a CPU (--simulate shows syncs, copies and CUDA graphs without a GPU)"
 NO_KERNEL_TIMES = "they depend on kernel times or values, which a simulated GPU lacks"
-NO_OTHER_RUNS = "they need other ranks, or a baseline, to set this run against"
+NO_OTHER_RUNS = "they need other ranks or a baseline to compare this run with"
 
 
 def _require(is_there: object, reason: str) -> None:
@@ -28,7 +28,7 @@ def real_device(data: RunData) -> None:
 def host_times(data: RunData) -> None:
     """Steady steps whose host time can be told from the device's work, if that is only simulated."""
     view, run = data.steps.view, data.run
-    _require(not (run.traced and run.traced.is_start_up), "the window is mostly start-up")
+    _require(not (run.traced and run.traced.is_start_up), "the traced time is mostly start-up")
     _require(not view.unseen_device and view.is_asynchronous >= run.on_gpu, "the device's work is not in the trace")
     if not view.is_asynchronous:
         operators(data)
@@ -46,7 +46,7 @@ def gpu(data: RunData) -> None:
 
 def cuda(data: RunData) -> None:
     gpu(data)
-    _require(data.steps.view.is_cuda, "diag knows them only for CUDA and ROCm devices")
+    _require(data.steps.view.is_cuda, "diag can detect them only on CUDA and ROCm devices")
 
 
 def launch_calls(data: RunData) -> None:
@@ -96,5 +96,5 @@ def each_steps_time(data: RunData) -> None:
 
 
 def other_runs(data: RunData) -> None:
-    """Every run starts out alone. Whatever sets it beside others withdraws the blind spot."""
+    """Every run starts out alone. Whatever compares it with others withdraws the blind spot."""
     raise Blind(NO_OTHER_RUNS)

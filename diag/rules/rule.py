@@ -60,7 +60,7 @@ class Note:
     text: str
 
 
-# Beside its findings, a test yields the work that each fix would remove, where the gain can be predicted.
+# Just before a finding, a test yields the work that its fix would remove, where the gain can be predicted.
 Verdicts = Iterator[Finding | Remedy | Magnitude | Note]
 
 
@@ -74,6 +74,7 @@ class Rule:
     meaning: str
     evidence: str
     fix: str
+    topic: str = ""  # for the report's first sentence: "40% of that goes to ..."
     role: Role = Role.CAUSE
     needs: tuple[Need, ...] = ()  # without these the rule does not run
     needs_to_rule_out: tuple[Need, ...] = ()  # without these it may find some cases, and miss others
@@ -96,6 +97,7 @@ class Rule:
         cause: str | None = None,
         predicted: bool = False,
         grows: bool = False,
+        follows_from: str | None = None,
     ) -> Finding:
         at = at or Location()
         return Finding(
@@ -113,4 +115,5 @@ class Rule:
             cause=cause,
             callers=list(at.callers),
             grows=grows,
+            follows_from=follows_from,
         )

@@ -119,7 +119,6 @@ class TimelineBuilder:
         _sort(ops, alphabetical)
 
         thread_process = np.array([process for process, _ in self.threads.values()], dtype=np.int64)
-        role = _roles(host, names)
         correlation = host.pop("correlation")
         calls = np.flatnonzero((host["kind"] == Kind.API) & (correlation != NO_CORRELATION))
         launch, devices = self._join(
@@ -128,14 +127,12 @@ class TimelineBuilder:
             calls,
             correlation[calls],
             thread_process[host["thread"][calls]],
-            bool((role == Role.GRAPH_LAUNCH).any()),
+            any(role_of(Kind.API, names[name]) == Role.GRAPH_LAUNCH for name in distinct(host["name"][calls])),
         )
         del ops["correlation"]
 
-        launched = launch >= 0
+        launched, role = launch >= 0, roles_of(host, names, launch)
         ops["in_graph"][launched] |= role[launch[launched]] == Role.GRAPH_LAUNCH
-        unrecognised = launch[launched][~np.isin(role[launch[launched]], LAUNCH_ROLES)]
-        role[unrecognised] = Role.LAUNCH
         collective = np.array([bool(COLLECTIVE_KERNEL.search(name)) for name in names], dtype=bool)
         ops["kind"][collective[ops["name"]] & (ops["kind"] == OpKind.KERNEL)] = OpKind.COMMUNICATION
         allocations = Allocations(**self.allocations.drain())
@@ -218,13 +215,16 @@ def _sort(table: dict[str, Any], alphabetical: Ints) -> None:
         table[column] = table[column][order]
 
 
-def _roles(host: dict[str, Any], names: list[str]) -> Any:
+def roles_of(host: dict[str, Any], names: list[str], launch: Ints) -> Any:
+    """A call that a device operation names as its launch is one, whatever it is called."""
     seen = np.zeros((len(Kind), len(names)), dtype=bool)
     seen[host["kind"], host["name"]] = True
     table = np.zeros(seen.shape, dtype=np.int8)
     for kind, name in np.argwhere(seen).tolist():
         table[kind, name] = role_of(kind, names[name])
-    return table[host["kind"], host["name"]]
+    role, launch = table[host["kind"], host["name"]], launch[launch >= 0]
+    role[launch[~np.isin(role[launch], LAUNCH_ROLES)]] = Role.LAUNCH
+    return role
 
 
 def _autograd_links(flows: dict[str, Any], host: dict[str, Any], origin: int) -> tuple[Ints, Ints]:

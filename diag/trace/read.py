@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from diag.errors import DiagError
+from diag.trace import saved
 from diag.trace.byte_stream import ByteStream, OnProgress, is_packed
 from diag.trace.kineto import read_kineto
 from diag.trace.nsys import SQLITE_MAGIC, read_nsys
@@ -16,6 +17,8 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
         form = trace_format(path)
         if form == "json":
             return read_kineto(ByteStream(path, on_progress), cores)
+        if form == "saved":
+            return saved.read_saved(ByteStream(path, on_progress))
         if form == "sqlite":
             return read_nsys(path, on_progress)
         with tempfile.TemporaryDirectory(prefix="diag-") as scratch:
@@ -35,10 +38,12 @@ def read_trace(path: Path, on_progress: OnProgress | None = None, nsys: str | No
 
 
 def trace_format(path: Path) -> str:
-    """One of sqlite, packed sqlite, nsys-rep, or json for all else."""
+    """One of sqlite, packed sqlite, nsys-rep, saved, or json for all else."""
     head = head_of(path)
     if reason := why_unreadable(head):
         raise DiagError(reason)
+    if head.startswith(saved.MAGIC):
+        return "saved"
     if head.startswith(SQLITE_MAGIC):
         return "packed sqlite" if is_packed(path) else "sqlite"
     return "nsys-rep" if head.startswith(NSYS_REPORT_MAGIC) else "json"

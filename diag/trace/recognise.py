@@ -6,11 +6,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from diag.errors import DiagError
+from diag.trace import saved
 from diag.trace.byte_stream import ByteStream
 from diag.trace.nsys import SQLITE_MAGIC
 
 NSYS_REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
-TRACE_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE)
+TRACE_SUFFIXES = re.compile(
+    r"(\.pt)?(\.trace)?\.(json|sqlite3?|db|nsys-rep|timeline)(\.(gz|zst|xz|bz2))?$|\.gz$", re.IGNORECASE
+)
 _TRACE_WORDS = re.compile(rb'traceEvents|schemaVersion|deviceProperties|distributedInfo|"ph" ?:')
 _WHOLE_BELOW = 16 * 1024  # a shorter head is the whole file
 _ROCPROF = "from rocprofv3. Record with torch.profiler, which ROCm supports"
@@ -42,7 +45,7 @@ def looks_like_trace(path: Path) -> bool:
         return True
     if head.startswith(SQLITE_MAGIC):
         return b"StringIds" in head or b"CUPTI_" in head or b"META_DATA" in head or path.suffix == ".sqlite"
-    is_marked = head.startswith(NSYS_REPORT_MAGIC) or _TRACE_WORDS.search(head.replace(b"\0", b""))
+    is_marked = head.startswith((NSYS_REPORT_MAGIC, saved.MAGIC)) or _TRACE_WORDS.search(head.replace(b"\0", b""))
     return bool(is_marked or why_unreadable(head) or _is_broken_json(head))
 
 

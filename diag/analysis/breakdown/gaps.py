@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diag.analysis.breakdown.call_tree import CallTree
 from diag.analysis.breakdown.source_lines import table_name
+from diag.analysis.breakdown.views import operator_of
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
 from diag.analysis.timeline.launch_order import Work
@@ -63,7 +65,8 @@ def recurring_gaps(steps: Steps, least_us: float) -> list[RecurringGaps]:
     return found
 
 
-def longest_gaps(steps: Steps) -> list[Gap]:
+def longest_gaps(tree: CallTree) -> list[Gap]:
+    steps = tree.steps
     view, attribution, typical = steps.view, steps.attribution, steps.typical
     if not (view.is_asynchronous or attribution.parts["kernel"]):
         return []
@@ -77,17 +80,48 @@ def longest_gaps(steps: Steps) -> list[Gap]:
         cause = max(shares, key=shares.__getitem__)
         if cause == "host":
             cause = max(attribution.host_thread, key=lambda name: attribution.host_thread[name].within(start, end))
-        following = np.searchsorted(view.ops.start, end)
+        row = min(int(np.searchsorted(steps.windows.end, start, side="right")), len(steps.windows) - 1)
+        (after, after_operator), (before, before_operator) = _neighbours(tree, start, end)
         gaps.append(
             Gap(
-                step=int(np.searchsorted(steps.windows.end, start, side="right")) + 1,
+                step=int(steps.windows.number[row]),
+                start_us=(start - int(steps.windows.start[row])) / 1e3,
                 duration_us=(end - start) / 1e3,
                 cause=cause,
                 doing=_doing(steps, start, end),
-                before=view.timeline.names[view.ops.name[following]] if following < len(view.ops) else None,
+                after=after,
+                after_operator=after_operator,
+                before=before,
+                before_operator=before_operator,
             )
         )
     return gaps
+
+
+def _neighbours(tree: CallTree, start: int, end: int) -> list[tuple[str | None, str | None]]:
+    """The last work that ends before a gap and the first that starts after it, each with its operator."""
+    view = tree.steps.view
+    computing = view.events() if view.is_asynchronous else view.outermost(view.events(Role.COMPUTE))
+    work = view.ops if view.is_asynchronous else view.host.take(computing)
+    found: list[tuple[str | None, str | None]] = []
+    for distances in (start - work.end, work.start - end):
+        if not len(rows := np.flatnonzero(distances >= 0)):
+            found.append((None, None))
+            continue
+        row = int(rows[distances[rows].argmin()])
+        operator = _operator_of(tree, row) if view.is_asynchronous else None
+        found.append((table_name(view.timeline.names[work.name[row]]), operator))
+    return found
+
+
+def _operator_of(tree: CallTree, op: int) -> str | None:
+    view = tree.steps.view
+    if tree.op_node[op] >= 0:
+        node = operator_of(tree)[tree.op_node[op]]
+        return table_name(tree.text(node)) if node >= 0 else None
+    launch = view.ops.launch[op : op + 1]
+    event = view.enclosing(launch, view.events(*OPERATOR_ROLES))[0] if launch[0] >= 0 else -1
+    return table_name(view.timeline.host_name(event)) if event >= 0 else None
 
 
 def _doing(steps: Steps, start: int, end: int) -> str:

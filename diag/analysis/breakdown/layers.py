@@ -41,6 +41,9 @@ def by_layer(tree: CallTree, calls: OperatorCalls) -> list[Layer]:
     flops = np.bincount(calls.node, calls.model_flops, len(tree)) / len(tree.steps.typical)
     columns = (tree.kernel_us, tree.kernel_us * in_backward, host_overhead_us(tree), flops)
     kernel_us, backward_us, host_us, flops = map(with_children, columns)
+    forward_us = tree.step_us * ~in_backward
+    total_us, backward_total_us = with_children(forward_us), with_children(tree.step_us * in_backward)
+    self_us = np.bincount(tree.name[owner[owner >= 0]], forward_us[owner >= 0], len(tree.names))
     counts = np.bincount(tree.name, tree.count * ~in_backward, len(tree.names))
     rows = [
         Layer(
@@ -48,6 +51,9 @@ def by_layer(tree: CallTree, calls: OperatorCalls) -> list[Layer]:
             type=names.parse_layer(tree.names[own])[1],
             parent=names.parse_layer(tree.names[parent])[0] if parent >= 0 else None,
             count=float(counts[own]),
+            total_us=float(total_us[own]),
+            self_us=float(self_us[own]),
+            backward_total_us=float(backward_total_us[own]),
             kernel_us=float(kernel_us[own]),
             backward_us=float(backward_us[own]),
             host_us=float(host_us[own]),

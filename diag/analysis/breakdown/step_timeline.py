@@ -1,189 +1,152 @@
-"""One typical step as rows of spans, small enough to draw."""
+"""Chooses the steps that the page draws, and cuts the lanes to each of them."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import repeat
 
 import numpy as np
 
-from diag.analysis.breakdown.source_lines import lines_of, table_name
+from diag.analysis.breakdown.call_tree import CallTree
+from diag.analysis.breakdown.lanes import WORK_KINDS, NamedLane, Spans, lanes_of
+from diag.analysis.breakdown.span_labels import SpanLabels
 from diag.analysis.steps.typical import Steps
-from diag.analysis.timeline.device_view import DeviceView
-from diag.analysis.timeline.events import layer_events, user_events
 from diag.analysis.timeline.intervals import Intervals
-from diag.results import Gap, Lane, StepTimeline
-from diag.trace.builder import Interner
-from diag.trace.names import (
-    LAUNCH_ROLES,
-    OPERATOR_ROLES,
-    OpKind,
-    Role,
-)
-from diag.trace.timeline import Ints, grouped
+from diag.results import DrawnSteps, Finding, Gap, Lane, StepTimeline
+from diag.results.timeline import packed
+from diag.trace.timeline import Ints
 
-MAX_SPANS_A_LANE, MAX_OTHER_SPANS, MAX_BRIEF_SPANS = 3000, 800, 200
-MAX_STREAMS, MAX_DEPTH = 6, 5
-_MAX_LEVELS_LOOKED_AT = 20
+MAX_SPANS, MAX_BRIEF_SPANS = 400_000, 4000  # of one run; the first takes about 3 MB of the page
+MAX_UNUSUAL_STEPS = 5  # of each sort; a note names no more
+SHARED_STEPS = 4  # every rank draws its first typical steps, so that the ranks have one in common
+MERGED_NAME = "short events, merged"
+_GAPS_WITH_NEIGHBOURS = 50
 
 
-def idle_causes(steps: Steps) -> dict[str, Intervals]:
-    """The device's idle time, by part, with host time by what the host was doing."""
-    attribution = steps.attribution
-    causes = {name: attribution.parts["host"] & instants for name, instants in attribution.host_thread.items()}
-    causes["cuda_api"] |= causes.pop("launch_calls") | causes.pop("waiting")
-    return causes | {part: attribution.parts[part] for part in ("launch", "unknown")}
+def drawn_steps(
+    tree: CallTree, listed: Ints, gaps: list[Gap], evidence: Sequence[tuple[Finding, Intervals]], is_brief: bool
+) -> DrawnSteps:
+    steps, labels = tree.steps, SpanLabels(tree, listed)
+    chosen = _chosen(steps, gaps, is_brief)
+    windows = steps.windows.take(np.array(list(chosen)))
+    in_steps = Intervals.of(windows.start, windows.end + 1)  # an instant at the very end counts
+    whole_lanes = lanes_of(steps, evidence)
+    lanes = [(title, _Row.of(groups, in_steps, labels)) for title, groups in whole_lanes]
+    edges = list(zip(windows.start.tolist(), windows.end.tolist(), strict=True))
+    cut = [[(title, row.between(*edge)) for title, row in lanes] for edge in edges]
+    limit = _lane_limit([len(row) for own in cut for _, row in own], MAX_BRIEF_SPANS if is_brief else MAX_SPANS)
+    drawn = []
+    for (row, description), (start, end), own in zip(chosen.items(), edges, cut, strict=True):
+        beside_gaps = _edges_of_longest_gaps(own[-1][1])
+        thinned = [(title, *lane.within_limit(limit, beside_gaps, labels)) for title, lane in own if len(lane)]
+        previous_work, next_work = _work_around(whole_lanes, start, end, labels)
+        drawn.append(
+            StepTimeline(
+                number=int(steps.windows.number[row]),
+                description=description,
+                is_typical=row in steps.typical_rows,
+                wall_ns=end - start,
+                lanes=packed([lane.as_lane(title) for title, lane, _ in thinned]),
+                left_out=sum(left_out for _, _, left_out in thinned),
+                previous_work=previous_work,
+                next_work=next_work,
+            )
+        )
+    return DrawnSteps(texts=labels.texts.values(), labels=labels.labels.values(), steps=drawn)
 
 
-def step_timelines(steps: Steps, gaps: list[Gap], findings: dict[str, Intervals], in_full: bool) -> StepTimeline:
-    """The most typical step. Beside it, those with the longest gaps."""
-    usual, walls, lanes = _most_typical(steps), steps.windows.end - steps.windows.start, _Lanes(steps, findings)
-    picture = lanes.drawn(usual, f"step {usual + 1}, a typical one", MAX_SPANS_A_LANE if in_full else MAX_BRIEF_SPANS)
-    if in_full:
-        rows = dict.fromkeys([*(min(gap.step, len(walls)) - 1 for gap in gaps), int(walls.argmax())])
-        picture.others = [lanes.drawn(row, f"step {row + 1}", MAX_OTHER_SPANS) for row in rows if row != usual]
-    return picture
-
-
-def _most_typical(steps: Steps) -> int:
-    walls = steps.typical.end - steps.typical.start
-    return int(steps.typical_rows[np.argmin(np.abs(walls - walls.mean()))])
+def _chosen(steps: Steps, gaps: list[Gap], is_brief: bool) -> dict[int, str]:
+    """Rows of the windows, each with its description: the most typical step, and those that the report mentions."""
+    walls, typical = steps.windows.end - steps.windows.start, steps.typical_rows
+    rows = [typical[np.argmin(np.abs(walls[typical] - walls[typical].mean()))]]
+    rows += list(typical[:SHARED_STEPS]) if steps.view.timeline.rank is not None else []
+    if is_brief:
+        return dict.fromkeys(map(int, rows), "typical")
+    rows += list(np.flatnonzero(np.isin(steps.windows.number, [gap.step for gap in gaps])))
+    chosen = dict.fromkeys(map(int, rows), "typical" if steps.windows.is_steps else "the whole trace")
+    longest = np.argsort(-walls, kind="stable")
+    unusual = {
+        "finishes earlier work": np.flatnonzero(steps.drains_backlog),
+        "includes warm-up": np.flatnonzero(steps.is_warm_up),
+        "not typical": longest[~steps.is_unusual[longest]],
+    }
+    for description, own in unusual.items():
+        for row in own[~np.isin(own, typical)][:MAX_UNUSUAL_STEPS].tolist():
+            chosen.setdefault(row, description)
+    return chosen
 
 
 @dataclass(frozen=True)
-class _Spans:
-    """Of one class, over the whole trace."""
+class _Row:
+    """One lane's spans, in order of their starts."""
 
-    kind: str
     start: Ints
     end: Ints
-    name: Ints | None = None
-    event: Ints | None = None  # the host event, or -1
-    label: str | None = None  # for spans without names; else their class
+    label: Ints
+
+    @classmethod
+    def of(cls, groups: list[Spans], wanted: Intervals, labels: SpanLabels) -> "_Row":
+        parts = [np.empty((3, 0), dtype=np.int64)]
+        for spans in groups:
+            if len(rows := np.flatnonzero(wanted.within(spans.start, spans.end + 1))):
+                parts.append(np.stack([spans.start[rows], spans.end[rows], labels.of(spans, rows)]))
+        return cls._sorted(np.hstack(parts))
+
+    @classmethod
+    def _sorted(cls, columns: Ints) -> "_Row":
+        return cls(*columns[:, np.argsort(columns[0], kind="stable")])
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def between(self, start: int, end: int) -> "_Row":
+        """With times from `start`."""
+        rows = np.flatnonzero((self.end > start) & (self.start < end))
+        return _Row(self.start[rows].clip(start) - start, self.end[rows].clip(max=end) - start, self.label[rows])
+
+    def within_limit(self, limit: int, kept_at: Ints, labels: SpanLabels) -> tuple["_Row", int]:
+        """Merges the shortest spans, and says how many. Each merged one has their summed length, so density is true."""
+        if len(self) <= limit:
+            return self, 0
+        length, is_kept = self.end - self.start, np.isin(self.start, kept_at) | np.isin(self.end, kept_at)
+        is_kept[np.argsort(-length, kind="stable")[: limit // 2]] = True
+        kinds, parts = np.array([label.kind for label in labels.labels.values()])[self.label], []
+        for kind in (used := np.unique(kinds[~is_kept])):
+            rows = np.flatnonzero(~is_kept & (kinds == kind))
+            bucket = self.start[rows] * (limit / 2 / len(used)) // (self.start[-1] + 1)
+            first = np.unique(bucket, return_index=True)[1]
+            start, label = self.start[rows[first]], np.full(len(first), labels.plain(str(kind), MERGED_NAME))
+            parts.append(np.stack([start, start + np.add.reduceat(length[rows], first), label]))
+        kept = np.stack([self.start, self.end, self.label])[:, is_kept]
+        return self._sorted(np.hstack([kept, *parts])), int((~is_kept).sum())
+
+    def as_lane(self, title: str) -> Lane:
+        delays, lengths = np.diff(self.start, prepend=0), self.end - self.start
+        return Lane(title, delays.tolist(), lengths.tolist(), self.label.tolist())
 
 
-class _Lanes:
-    def __init__(self, steps: Steps, findings: dict[str, Intervals]) -> None:
-        self.steps, self.view = steps, steps.view
-        view = steps.view
-        ranges = {
-            "range": view.outermost(view.events(Role.RANGE)),
-            "dataloader": view.events(Role.DATALOADER),
-            "compile": view.outermost(view.events(Role.COMPILE)),
-            "guards": view.events(Role.GUARD),
-        }
-        self.lanes = [
-            *((code, [_Spans("finding", at.starts, at.ends, label=code)]) for code, at in findings.items()),
-            self._of_host("ranges", ranges),
-            *self._nested("compiled", "range", view.events(Role.REGION)),  # one inside another follows a graph break
-            *self._nested("layers", "layer", layer_events(view)),
-            *self._nested("your lines", "line", user_events(view)),
-            *self._of_work(),
-            (
-                "GPU idle" if view.is_asynchronous and not view.is_simulated else "overhead",
-                [_Spans(cause, idle.starts, idle.ends) for cause, idle in idle_causes(steps).items()],
-            ),
-        ]
-
-    def _of_host(self, title: str, groups: dict[str, Ints]) -> tuple[str, list[_Spans]]:
-        host = self.view.host
-        return title, [_Spans(kind, host.start[e], host.end[e], host.name[e], e) for kind, e in groups.items()]
-
-    def _nested(self, title: str, kind: str, events: Ints) -> Iterator[tuple[str, list[_Spans]]]:
-        """Where there are too many levels, those that only wrap the next give way."""
-        levels: list[Ints] = []
-        while len(events) and len(levels) < _MAX_LEVELS_LOOKED_AT:
-            levels.append(self.view.outermost(events))
-            events = np.setdiff1d(events, levels[-1], assume_unique=True)
-        while len(levels) > MAX_DEPTH and _wraps(*map(self.view.covered, levels[:2])):
-            del levels[0]
-        for level in levels[:MAX_DEPTH]:
-            yield self._of_host(title, {kind: level})
-
-    def _of_work(self) -> Iterator[tuple[str, list[_Spans]]]:
-        view = self.view
-        if not view.is_asynchronous:
-            collectives = np.flatnonzero(view.host.having(Role.COLLECTIVE))
-            computing = view.outermost(view.events(Role.COMPUTE))
-            yield self._of_host("kernels", {"communication": collectives, "kernel": computing})
-            return
-        yield self._of_host("operators", {"dispatch": view.outermost(view.events(*OPERATOR_ROLES))})
-        yield self._of_host("CUDA calls", {"launch": view.events(*LAUNCH_ROLES), "waiting": view.events(Role.SYNC)})
-        for stream, rows in grouped(view.ops.stream).items():
-            groups = {kind.name.lower(): view.ops.take(rows[view.ops.kind[rows] == kind]) for kind in OpKind}
-            yield f"stream {stream}", [_Spans(kind, g.start, g.end, g.name, g.launch) for kind, g in groups.items()]
-
-    def drawn(self, row: int, title: str, max_spans: int) -> StepTimeline:
-        canvas = _Canvas(self.view, int(self.steps.windows.start[row]), int(self.steps.windows.end[row]), max_spans)
-        shown = [
-            (name, [(group, canvas.visible(group)) for group in groups if len(group.start)])
-            for name, groups in self.lanes
-        ]
-        sizes = [sum(len(rows) for _, rows in groups) for _, groups in shown]
-        streams = sorted((n for n, (name, _) in enumerate(shown) if name.startswith("stream")), key=lambda n: -sizes[n])
-        for number, (name, groups) in enumerate(shown):
-            if number in streams[MAX_STREAMS:]:
-                canvas.thinned += sizes[number]
-            elif sizes[number]:
-                canvas.lane(name, groups)
-        return canvas.step_timeline(title)
+def _lane_limit(sizes: list[int], budget: int) -> int:
+    """The most spans that one lane may keep, so that all together fit the budget. Small lanes stay whole."""
+    for position, size in enumerate(sorted(sizes)):
+        if size > (share := budget // (len(sizes) - position)):
+            return max(share, 2)
+        budget -= size
+    return max(sizes)
 
 
-def _wraps(outer: Intervals, inner: Intervals) -> bool:
-    return inner.total > 0.9 * outer.total
+def _edges_of_longest_gaps(idle: _Row) -> Ints:
+    gaps = Intervals.of(idle.start, idle.end)
+    longest = np.argsort(gaps.starts - gaps.ends, kind="stable")[:_GAPS_WITH_NEIGHBOURS]
+    return np.append(gaps.starts[longest], gaps.ends[longest])
 
 
-class _Canvas:
-    def __init__(self, view: DeviceView, start: int, end: int, max_spans: int) -> None:
-        self.view, self.start, self.end, self.max_spans = view, start, end, max_spans
-        self.lanes: list[Lane] = []
-        self.labels, self.classes = Interner(), Interner()
-        self.thinned = 0
-        self._label_of: dict[object, int] = {}
-
-    def visible(self, spans: _Spans) -> Ints:
-        return np.flatnonzero((spans.end > self.start) & (spans.start < self.end))
-
-    def lane(self, title: str, groups: list[tuple[_Spans, Ints]]) -> None:
-        lengths = np.concatenate([spans.end[rows] - spans.start[rows] for spans, rows in groups])
-        kept = np.zeros(len(lengths), dtype=bool)
-        kept[np.argsort(-lengths, kind="stable")[: self.max_spans]] = True
-        self.thinned += int((~kept).sum())
-        drawn: list[tuple[float, float, int, int]] = []
-        for spans, rows in groups:
-            rows, kept = rows[kept[: len(rows)]], kept[len(rows) :]
-            if len(rows):
-                left, right = np.maximum(spans.start[rows], self.start), np.minimum(spans.end[rows], self.end)
-                times = ((left - self.start) / 1e3).tolist(), ((right - left) / 1e3).tolist()
-                drawn += zip(*times, self._labels(spans, rows), repeat(self.classes.ids[spans.kind]), strict=False)
-        self.lanes.append(Lane(title, drawn))
-
-    def _labels(self, spans: _Spans, rows: Ints) -> list[int]:
-        if spans.name is None or spans.event is None:
-            return [self.labels.ids[spans.label or spans.kind]] * len(rows)
-        events, inputs = spans.event[rows], np.full(len(rows), -1)
-        known = events >= 0
-        inputs[known] = self.view.host.inputs[events[known]]
-        lines = iter(lines_of(self.view, events[known]))
-        places = [next(lines) if is_known else None for is_known in known.tolist()]
-        keys = list(zip(spans.name[rows].tolist(), inputs.tolist(), places, strict=True))
-        for key, event in dict(zip(keys, events.tolist(), strict=True)).items():
-            if key not in self._label_of:
-                self._label_of[key] = self.labels.ids[self._text(key[0], event, key[2])]
-        return list(map(self._label_of.__getitem__, keys))
-
-    def _text(self, name: int, event: int, line: tuple[str, int] | None) -> str:
-        """The name, and on further lines the shapes and the user's line, where the trace has them."""
-        timeline = self.view.timeline
-        shapes = [list(shape) for shape in timeline.inputs(event).shapes if shape] if event >= 0 else []
-        parts = (table_name(timeline.names[name]), " ".join(map(str, shapes)), "{}:{}".format(*line) if line else "")
-        return "\n".join(dict.fromkeys(filter(None, parts)))
-
-    def step_timeline(self, title: str) -> StepTimeline:
-        return StepTimeline(
-            wall_us=(self.end - self.start) / 1e3,
-            lanes=self.lanes,
-            labels=self.labels.values(),
-            classes=self.classes.values(),
-            thinned=self.thinned,
-            title=title,
-        )
+def _work_around(lanes: list[NamedLane], start: int, end: int, labels: SpanLabels) -> list[int | None]:
+    """The labels of the last work that ends before a step, and of the first that starts after it."""
+    work = [spans for _, groups in lanes for spans in groups if spans.kind in WORK_KINDS and len(spans.start)]
+    found: list[int | None] = []
+    for distances in ([start - spans.end for spans in work], [spans.start - end for spans in work]):
+        nearest = [(own[own >= 0].min(), number) for number, own in enumerate(distances) if own.max() >= 0]
+        if not nearest:
+            found.append(None)
+            continue
+        distance, number = min(nearest)
+        found.append(int(labels.of(work[number], np.flatnonzero(distances[number] == distance)[:1])[0]))
+    return found

@@ -13,10 +13,15 @@ from diag.trace.timeline import Ints, Mask
 MAX_ROWS = 300
 
 
-def as_calls(tree: CallTree, limit: int) -> list[Call]:
-    """The largest nodes, each after its parent. What is left out counts as its parent's own time."""
+def largest_nodes(tree: CallTree, limit: int) -> Ints:
+    """Each after its parent."""
+    times_us = np.maximum.reduce([tree.inclusive(own) for own in (tree.step_us, tree.host_us, tree.kernel_us)])
+    return np.sort(np.lexsort((tree.depth, -times_us))[:limit])
+
+
+def as_calls(tree: CallTree, kept: Ints) -> list[Call]:
+    """What is left out counts as its parent's own time."""
     total_us, host_us, kernel_us = map(tree.inclusive, (tree.step_us, tree.host_us, tree.kernel_us))
-    kept = np.sort(np.lexsort((tree.depth, -np.maximum.reduce([total_us, host_us, kernel_us])))[:limit])
     is_kept = np.isin(np.arange(len(tree)), kept)
     self_us = tree.inclusive(tree.step_us, stops=is_kept)
     return [

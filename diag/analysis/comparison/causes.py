@@ -16,7 +16,7 @@ def causes_of(baseline: Run, candidate: Run, difference: Difference, on_host: bo
     assert baseline.step and candidate.step
     a, b = baseline.step, candidate.step
     before, after = _shares(a, on_host), _shares(b, on_host)
-    # Each side's own median may have fallen on another pace of the machine. The difference is at the baseline's.
+    # A candidate's time is at the baseline's pace only if its evidence has the baseline's rounds.
     pace = (difference.baseline + difference.delta) / (candidate.time_us() or 1)
     low, high = difference.interval or (0.0, 0.0)
     details = _details(baseline, candidate, after["guards"] > before["guards"])
@@ -73,9 +73,9 @@ def _details(baseline: Run, candidate: Run, has_more_guards: bool) -> dict[str, 
     details = {
         "guards": (candidate if has_more_guards else baseline).guards or "",
         "waiting": "the host waits for the device",
-        "unknown": "time that the trace does not explain",
+        "unknown": "idle time that the trace does not explain",
         "unclassified": "host time in a trace without operators",
-        "residual": "what the traces do not account for",
+        "residual": "the traced steps differ from the timed steps by this much",
     }
     if launches := round(b.launches - a.launches):
         details["launch"] = f"{count(abs(launches))} {'more' if launches > 0 else 'fewer'} launch calls"

@@ -1,9 +1,11 @@
 """Splits the difference between two runs into causes that sum to it."""
 
+import statistics
+
 from diag.analysis.comparison import stats
 from diag.analysis.comparison.causes import causes_of
 from diag.analysis.comparison.likeness import differences, why_unlike
-from diag.results import SAME_WITHIN, Cause, Change, Comparison, CountChange, JobTime, Row, Run, Step
+from diag.results import SAME_WITHIN, Cause, Change, Comparison, CountChange, JobTime, Row, Run, Step, Timing
 from diag.units import duration
 
 KERNEL_CHANGE = 0.1  # single kernels vary by a few percent between runs
@@ -26,18 +28,18 @@ def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_comma
         baseline_us=before,
         candidate_us=after,
         ci_us=difference.interval,
-        causes=[Cause(name="residual", delta_us=difference.delta, detail="one side has no trace")],
+        causes=[Cause(name="residual", delta_us=difference.delta, detail="one of the runs has no trace")],
         warnings=[] if same_command else differences(baseline, candidate),
     )
     if not same_command and (unlike := why_unlike(baseline, candidate)):
         comparison.verdict, comparison.conclusive, comparison.unlike = "same", False, unlike
-        comparison.causes[0].detail = "the windows are not alike"
+        comparison.causes[0].detail = "the two runs' steps are not comparable"
         return comparison
     if difference.interval is None:
-        comparison.warnings.append("One side has a single window, so there is no interval: this is a point estimate.")
+        comparison.warnings.append("One run has only a single step, so diag cannot tell noise from a difference.")
     if bool(baseline.timing) != bool(candidate.timing):
         comparison.warnings.append(
-            "One side was timed without a profiler and the other only traced, which adds host time."
+            "One run was timed without a profiler. The other was only traced, which adds host time."
         )
     if baseline.step and candidate.step:
         on_host = candidate.simulated or all(
@@ -54,8 +56,16 @@ def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_comma
 def _difference(baseline: Run, candidate: Run, paired: bool) -> stats.Difference:
     before, after = baseline.samples_us(), candidate.samples_us()
     if baseline.timing and candidate.timing and before and after:
-        return (stats.paired_difference if paired else stats.difference_of_medians)(before, after)
+        if paired:
+            return stats.paired_difference(before, after)
+        return stats.difference_of_medians(_around_median(baseline.timing), _around_median(candidate.timing))
     return stats.difference_of_means(baseline.time_us() or 0, before, candidate.time_us() or 0, after)
+
+
+def _around_median(timing: Timing) -> list[float]:
+    """The rounds at the pace of the reported median, which can be that of the run's own baseline."""
+    pace = timing.median_us / statistics.median(timing.rounds_us)
+    return [us * pace for us in timing.rounds_us]
 
 
 def _add_tables(comparison: Comparison, baseline: Run, candidate: Run) -> None:
@@ -77,9 +87,11 @@ def _summary(a: Step, b: Step, comparison: Comparison, on_gpu: bool) -> str:
             sentences.append(f"The {'gain' if idle < 0 else 'loss'} is {which} time.")
     elif comparison.verdict != "same" and comparison.view == "host":
         effect = "shorter kernels save" if kernels < 0 else "longer kernels cost"
-        sentences.append(f"The host limits both, so {comparison.candidate}'s {effect} nothing.")
+        sentences.append(f"The host limits both runs, so {comparison.candidate}'s {effect} nothing.")
     if comparison.verdict != "same" and (a.approximate or b.approximate):
-        sentences.append("The split is approximate: the traced steps ran at another pace than the timed ones.")
+        sentences.append(
+            "These causes are approximate, because the traced and the timed steps ran at different speeds."
+        )
     return " ".join(sentences)
 
 

@@ -60,6 +60,12 @@ def paired_difference(baseline: Sequence[float], candidate: Sequence[float]) -> 
     return Difference(scale, statistics.median(changes), median_interval(changes) if len(changes) > 1 else None)
 
 
+def median_at_baselines_pace(baseline: Sequence[float], candidate: Sequence[float]) -> float:
+    """Each side's own median can fall on another pace of the machine, and then theirs is not the real difference."""
+    difference = paired_difference(baseline, candidate)
+    return difference.baseline + difference.delta
+
+
 def difference_of_medians(baseline: Sequence[float], candidate: Sequence[float]) -> Difference:
     a, b = statistics.median(baseline), statistics.median(candidate)
     if min(len(baseline), len(candidate)) < 2:

@@ -13,7 +13,7 @@ from diag.analysis.prediction.replay import Program
 from diag.analysis.steps.start_up import START_UP_SHARE, is_mostly_start_up
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
-from diag.results import SAME_WITHIN, Prediction, Step
+from diag.results import SAME_WITHIN, Finding, Prediction, Step
 from diag.trace.names import LAUNCH_ROLES, PAGEABLE_COPY
 from diag.trace.timeline import Ints
 
@@ -41,6 +41,7 @@ class Remedy:
     may_warm_up: bool = False  # the rest of the step runs faster once this work no longer empties the caches
     file: str | None = None
     line: int | None = None
+    finding: Finding | None = None  # that it fixes
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Forecast:
     floor_us: float | None = None
     replayed_us: float | None = None
     note: str | None = None
+    of_remedies: list[Prediction] = field(default_factory=list)  # in their order
 
 
 def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) -> Forecast:
@@ -93,7 +95,8 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
             high_us = max(high_us, then_us * (1 + BACK_TO_BACK))
             remedy = Remedy(variant.change, variant.advice, variant.assumes)
             predictions.append(_prediction(remedy, now_us, then_us, max(low_us, 0), high_us))
-    return Forecast(sorted(predictions, key=lambda prediction: -prediction.gain_us), floor_us, replayed_us)
+    by_gain = sorted(predictions, key=lambda prediction: -prediction.gain_us)
+    return Forecast(by_gain, floor_us, replayed_us, of_remedies=predictions[: len(remedies)])
 
 
 def _with_less_device_work(remedy: Remedy, steps: Steps, program: Program | None, now_us: float) -> Prediction:

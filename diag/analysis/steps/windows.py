@@ -31,6 +31,7 @@ class Windows:
     range_start: Ints  # later than marker_start where a step takes in the time before its range
     label: Ints  # the name of each step's range, or -1
     is_open: Mask  # the trace does not show where this step begins, or where it ends
+    number: Ints  # from 1, among all the trace's steps
     origin: str
     is_steps: bool = True
     repeats: int = 0  # set where a window may be a layer, or many steps, and not one
@@ -54,7 +55,7 @@ class Windows:
 def windows_between(view: DeviceView, starts: Ints, ends: Ints, origin: str) -> Windows:
     """A step ends with its marker or with the last operation that it launched, and the next cannot start sooner."""
     unlabelled, closed = np.full(len(starts), -1), np.zeros(len(starts), dtype=bool)
-    windows = Windows(starts, ends.copy(), starts, ends, starts, unlabelled, closed, origin)
+    windows = Windows(starts, ends.copy(), starts, ends, starts, unlabelled, closed, np.arange(len(starts)) + 1, origin)
     step = np.where(view.ops.launch >= 0, windows.marker_of(view.launch_start), -1)
     np.maximum.at(windows.end, step[step >= 0], view.ops.end[step >= 0])
     windows.end = np.maximum.accumulate(windows.end)
@@ -75,6 +76,5 @@ def windows_of(view: DeviceView, ranges: Ints, origin: str, with_time_between: b
 
 def whole_trace(view: DeviceView, note: str | None = None) -> Windows:
     start, end = (np.array([edge], dtype=np.int64) for edge in view.extent)
-    return Windows(
-        start, end, start, end, start, np.array([-1]), np.array([False]), "the whole trace", False, note=note
-    )
+    label, is_open, number = np.array([-1]), np.array([False]), np.array([1])
+    return Windows(start, end, start, end, start, label, is_open, number, "the whole trace", False, note=note)

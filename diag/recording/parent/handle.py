@@ -64,6 +64,7 @@ class WorkerHandle:
         self.failure: Failure | None = None
         self.finished = False
         self.out_of_time = False  # stopped by the budget of --try-fixes
+        self.baseline_rounds_us: list[float] = []  # only the parent knows them, so no reply has them
         self._process: subprocess.Popen[bytes] | None = None
         self._private_files: PrivateFiles | None = None
         self._replies: queue.Queue[bytes] = queue.Queue()
@@ -155,5 +156,6 @@ class WorkerHandle:
                 self.evidence.notes.append(note)
 
     def save(self) -> None:
+        self.evidence.timing.baseline_rounds_us = self.baseline_rounds_us
         Path(self.job.folder).mkdir(parents=True, exist_ok=True)
         store.save(Path(self.job.folder, store.EVIDENCE), self.evidence)

@@ -174,6 +174,8 @@ class Scheduler:
                     worker, (Stage.TIMED_ROUND,), group, min(rounds / (self.options.rounds or USUAL_ROUNDS), 1)
                 )
             rounds += 1
+        for worker in (timed := [worker for worker in group if worker.evidence.timing.rounds_us])[1:]:
+            worker.baseline_rounds_us = list(timed[0].evidence.timing.rounds_us)
 
     def _wants_round(self, alive: list[WorkerHandle], rounds: int, began: float) -> bool:
         if self.options.rounds:

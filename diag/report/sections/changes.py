@@ -10,18 +10,18 @@ from diag.report.blocks import (
     count_cell,
     time_cell,
 )
-from diag.report.wording import name_cell
+from diag.report.wording import MEASURE_WORDS, name_cell
 from diag.results import CountChange, Results
 from diag.units import count, size
 
-_MEASURES = {"launches": "launches per step", "syncs": "syncs per step", "memory": "peak memory"}
+TOP_ROWS = 5
 
 
 def counts(results: Results) -> Iterator[Block]:
     known = [change for change in results.count_changes if change.before is not None and change.after is not None]
     is_one_pair = len({change.candidate for change in known}) == 1
     rows = [
-        [Cell("" if is_one_pair else change.candidate), Cell(_MEASURES[change.measure]), *_figures(change)]
+        [Cell("" if is_one_pair else change.candidate), Cell(MEASURE_WORDS[change.measure]), *_figures(change)]
         for change in known
     ]
     yield Table(["run", "measure", "before", "after", "change"], rows, ("run", "measure"))
@@ -37,7 +37,11 @@ def _figures(change: CountChange) -> list[Cell]:
 def kernels(results: Results) -> Iterator[Block]:
     for comparison in (comparison for comparison in results.comparisons if comparison.kernels):
         yield Heading(f"Kernel time: {comparison.candidate} against {comparison.baseline}")
-        tables = {"kernels": comparison.kernels, "operators": comparison.operators, "modules": comparison.modules}
+        tables = {
+            "kernels": comparison.kernels,
+            "operators": comparison.operators,
+            "layer classes, by self time": comparison.modules,
+        }
         for title, changes in tables.items():
             rows = [
                 [
@@ -48,4 +52,4 @@ def kernels(results: Results) -> Iterator[Block]:
                 for c in changes
             ]
             header = ["name", "change", "difference", "before", "after", "calls before", "calls after"]
-            yield Table(header, rows, title=title, is_open=changes is comparison.kernels)
+            yield Table(header, rows, title=title, is_open=changes is comparison.kernels, terminal_rows=TOP_ROWS)

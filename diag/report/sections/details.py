@@ -1,129 +1,122 @@
-"""Each run's own figures, and its tables by kernel, operator, module and line."""
+"""Each run's own figures, and its tables of gaps, layers, lines, operators and kernels."""
 
 from collections.abc import Iterator
 
 from diag.report import plots
-from diag.report.blocks import (
-    Block,
-    Cell,
-    Facts,
-    Figure,
-    Heading,
-    Medium,
-    Table,
-    count_cell,
-    time_cell,
-)
-from diag.report.call_tree import flame_graph
+from diag.report.blocks import Block, Cell, Facts, Figure, Heading, Medium, Paragraph, Table, count_cell, time_cell
 from diag.report.sections import roofline
 from diag.report.sections.facts import facts
-from diag.report.wording import detailed_runs, name_cell, place
-from diag.results import Results, Row, Run
-from diag.units import size
+from diag.report.sections.layers import layers
+from diag.report.wording import detailed_runs, gap_cause, name_cell, place, work_words
+from diag.results import Gap, Results, Row, Run
+from diag.units import duration, size
 
-BRIEF_RUNS, FULL_RUNS = 4, 8
-TOP_ALONE, TOP_AMONG_OTHERS, TOP_GAPS, TOP_TRANSFERS = 5, 3, 3, 20
-NOTABLE_GAP = 0.02  # of the step
+TERMINAL_RUNS, PAGE_RUNS = 4, 8
+TOP_ROWS, TOP_TRANSFERS = 5, 20
 _GRAPH_STATES = ("warm-up", "recording", "replay", "ungraphed")
 
 
-def briefly_detailed(results: Results) -> list[Run]:
-    runs = detailed_runs(results, len(results.runs))
-    return runs if len(runs) <= BRIEF_RUNS else detailed_runs(results, 1)
+def details(results: Results) -> Iterator[Block]:
+    in_terminal = detailed_runs(results, TERMINAL_RUNS)
+    for run in detailed_runs(results, PAGE_RUNS):
+        name = f"{run.name} {run.step_kind}" if run.step_kind else run.name
+        for block in (Heading(f"{name} in detail", run.name), *_details(run)):
+            block.media &= Medium.SCREENS if any(run is other for other in in_terminal) else Medium.PAGE
+            yield block
 
 
-def in_brief(results: Results) -> Iterator[Block]:
-    for run in briefly_detailed(results):
-        yield Heading(_name(run))
-        yield from _details(run, is_alone=len(results.runs) == 1)
-
-
-def in_full(results: Results) -> Iterator[Block]:
-    for run in detailed_runs(results, FULL_RUNS):
-        yield Heading(f"{_name(run)} in detail", run.name)
-        yield from _details(run, is_alone=len(results.runs) == 1)
-
-
-def _name(run: Run) -> str:
-    return f"{run.name} {run.step_kind}" if run.step_kind else run.name
-
-
-def _details(run: Run, is_alone: bool) -> Iterator[Block]:
-    if_alone = Medium.SCREENS if is_alone else Medium.PAGE
-    by_layer = run.layers and run.bound not in ("host", "launch")
-    unless_shaped = Medium.PAGE if run.operator_shapes and run.bound == "kernel" else if_alone
-    slowed = "" if run.timing else " (slowed by stacks)"
+def _details(run: Run) -> Iterator[Block]:
+    yield Paragraph(" ".join(roofline.sentences_on_distance(run)))
     yield Facts(facts(run))
     yield from _graph_calls(run)
+    if run.calls and run.calls[0].total_us:
+        yield Figure("flame", run.name)
+    yield from _gaps(run)
+    yield layers(run)
+    yield _rows(run, "your lines", "line", run.lines)
+    yield _rows(run, "operators", "operator", run.operators)
+    yield _rows(run, "kernels", "kernel", run.kernels)
+    yield from roofline.tables(run)
+    yield _transfers(run)
+    yield _ranges(run)
     if drawn := plots.of_run(run):
         yield Figure("plots", drawn)
-    if flame := flame_graph(run):
-        yield Figure("flame", flame)
-    yield _transfers(run)
-    yield from roofline.tables(run, Medium.PAGE if run.bound in ("host", "launch") else if_alone)
-    yield _rows(run, "kernels", run.kernels, TOP_ALONE if is_alone else TOP_AMONG_OTHERS, Medium.SCREENS, is_alone)
-    yield _rows(run, "operators", run.operators, TOP_ALONE, unless_shaped if run.on_gpu else Medium.PAGE)
-    yield _rows(run, f"modules{slowed}", run.modules, TOP_ALONE, Medium.PAGE if by_layer else if_alone)
-    yield _rows(run, f"your lines{slowed}", run.lines, TOP_ALONE, if_alone)
-    yield _ranges(run, if_alone)
-    matter = any(gap.duration_us > NOTABLE_GAP * (run.time_us() or 0) for gap in run.gaps)
-    gaps_in = Medium.ALL if matter else Medium.PAGE
-    gaps = [
+
+
+def _gaps(run: Run) -> Iterator[Block]:
+    rows = [
         [
-            Cell(name_cell(g.doing).text, g.duration_us, g.doing, step=g.step),
-            Cell(g.cause),
-            count_cell(g.step),
-            time_cell(g.duration_us),
+            Cell(duration(gap.duration_us), gap.duration_us, target=_gap_target(gap)),
+            *(count_cell(gap.step), Cell(gap_cause(gap)), name_cell(gap.doing)),
+            *(_work_cell(gap.after, gap.after_operator), _work_cell(gap.before, gap.before_operator)),
         ]
-        for g in run.gaps
+        for gap in run.gaps
     ]
-    yield Table(
-        ["the host was in", "cause", "step", "time"],
-        gaps,
-        title="longest idle gaps",
-        terminal_rows=TOP_GAPS,
-        media=gaps_in,
+    header = ["time", "step", "cause", "the host was in", "ran before it", "ran after it"]
+    yield Table(header, rows, ("time", *header[2:]), "longest idle gaps", is_open=True, media=Medium.PAGE)
+    if run.gaps:
+        yield Facts(
+            [(f"idle for {duration(gap.duration_us)}", _in_words(gap)) for gap in run.gaps[:3]], media=Medium.TEXT
+        )
+
+
+def _gap_target(gap: Gap) -> dict[str, object]:
+    return {"type": "gap", "step": gap.step, "start_us": gap.start_us, "us": gap.duration_us}
+
+
+def _work_cell(name: str | None, operator: str | None) -> Cell:
+    return Cell(work_words(name, operator), whole=f"{operator}: {name}" if operator else name or "")
+
+
+def _in_words(gap: Gap) -> str:
+    sides = (
+        ("after", work_words(gap.after, gap.after_operator)),
+        ("before", work_words(gap.before, gap.before_operator)),
     )
+    between = "".join(f", {side} {work}" for side, work in sides if work)
+    return f"in step {gap.step} ({gap_cause(gap)}){between}. The host was in {name_cell(gap.doing).text}."
 
 
-def _rows(run: Run, title: str, rows: list[Row], top: int, media: Medium, is_open: bool = False) -> Table:
+def _rows(run: Run, title: str, kind: str, rows: list[Row]) -> Table:
     cells = [
         [
-            *(name_cell(row.name), count_cell(row.count), count_cell(row.launches if run.simulated else None)),
+            *(name_cell(row.name, type=kind, name=row.name), count_cell(row.count)),
+            count_cell(row.launches if run.simulated else None),
             *(time_cell(None if run.simulated else row.kernel_us), time_cell(row.host_us)),
         ]
         for row in rows
     ]
-    header = ["name", "calls", "launches", "kernel time", "host self time"]
-    return Table(header, cells, title=title, is_open=is_open, terminal_rows=top, media=media)
+    kernel_time = "kernel time" if kind == "kernel" else "self kernel time"
+    return Table(
+        ["name", "calls", "launches", kernel_time, "self host time"], cells, title=title, terminal_rows=TOP_ROWS
+    )
 
 
-def _ranges(run: Run, media: Medium) -> Table:
+def _ranges(run: Run) -> Table:
     rows = [
         [
-            *(name_cell(row.name), count_cell(row.count), time_cell(row.wall_us)),
+            *(name_cell(row.name, type="range", name=row.name), count_cell(row.count), time_cell(row.wall_us)),
             *(time_cell(None if run.simulated else us) for us in (row.kernel_us, row.launch_us + row.host_us)),
         ]
         for row in run.ranges
     ]
     header = ["name", "calls", "time", "kernel time", "idle"]
-    return Table(header, rows, title="ranges (whole trace)", terminal_rows=TOP_ALONE, media=media)
+    return Table(header, rows, title="ranges, summed over the whole trace", terminal_rows=TOP_ROWS)
 
 
 def _transfers(run: Run) -> Table:
     rows = [
         [
-            *(name_cell(place(transfer) or "no line of yours"), Cell(transfer.operator), Cell(transfer.kind)),
-            *(count_cell(transfer.per_step), Cell(size(transfer.bytes or None), transfer.bytes)),
-            Cell("yes" if transfer.blocks else "no"),
+            name_cell(
+                place(each) or "no line of yours", type="transfer", name=each.operator, line=f"{each.file}:{each.line}"
+            ),
+            *(Cell(each.operator), Cell(each.kind), count_cell(each.per_step)),
+            *(Cell(size(each.bytes or None), each.bytes), Cell("yes" if each.blocks else "no")),
         ]
-        for transfer in run.transfers
+        for each in run.transfers
     ]
-    # With kernel times, those that cost something have findings.
-    media = Medium.SCREENS if run.simulated or run.time_us() is None else Medium.PAGE
-    header = ["line", "operator", "kind", "calls", "size", "waits"]
-    left = ("line", "operator", "kind")
-    return Table(header, rows, left, "syncs and copies", run.simulated, TOP_TRANSFERS, media=media)
+    header = ["line", "operator", "kind", "calls", "size", "the host waits"]
+    return Table(header, rows, ("line", "operator", "kind"), "syncs and copies", run.simulated, TOP_TRANSFERS)
 
 
 def _graph_calls(run: Run) -> Iterator[Block]:
@@ -134,5 +127,5 @@ def _graph_calls(run: Run) -> Iterator[Block]:
         [name_cell(region.region), *(count_cell(region.calls.get(state, 0)) for state in _GRAPH_STATES)]
         for region in (graphs.regions if graphs else [])
     ]
-    title = "compiled regions' calls, outside the timed steps"
+    title = "calls of compiled regions, outside the timed steps"
     yield Table(["region", *_GRAPH_STATES], rows, title=title, is_open=True, media=Medium.PAGE)

@@ -1,6 +1,9 @@
 """A run's details, as labels and values."""
 
+from collections.abc import Mapping
+
 from diag.report.sections import roofline
+from diag.report.wording import TIME_WORDS
 from diag.results import Run
 from diag.units import count, duration, plural, size
 
@@ -17,7 +20,7 @@ def facts(run: Run) -> list[tuple[str, str]]:
         found["outputs"] = f"{run.outputs.status}: {run.outputs.detail}"
     found["a step is"] = run.environment.get("step", "")
     found["executors"] = run.environment.get("thunder executors", "")
-    found["repairs"] = "; ".join(run.repairs)
+    found["workarounds"] = "; ".join(run.repairs)
     return [(label, value) for label, value in found.items() if value]
 
 
@@ -26,23 +29,29 @@ def _of_trace(run: Run) -> dict[str, str]:
     if not (step and run.traced):
         return {}
     if not run.simulated:
-        found["host while GPU idle" if run.on_gpu else "host"] = _amounts(step.host.classes(), step.wall_us)
+        found["GPU idle during" if run.on_gpu else "host time"] = _amounts(
+            step.host.classes(), step.wall_us, TIME_WORDS
+        )
     if run.on_gpu:
-        found["host thread"] = _amounts(step.host_thread.classes(), step.wall_us)
-        queued = f"; {duration(step.queued_us)} of launch time is queued work" if step.queued_us else ""
+        found["all host time"] = _amounts(step.host_thread.classes(), step.wall_us, TIME_WORDS)
+        queued = (
+            f"; {duration(step.queued_us)} of the launch latency is between kernels that were already queued"
+            if step.queued_us
+            else ""
+        )
         found["launches"] = f"{count(step.launches)} per step, for {plural(step.kernels, 'kernel')}{queued}"
     if step.between_ranges_us > 0.002 * step.wall_us:
         found["between ranges"] = f"{duration(step.between_ranges_us)} per step (--window range leaves it out)"
-    found["phases"] = _amounts(step.phases_us, step.wall_us)
-    found["components"] = _amounts(run.components_us, step.wall_us)
+    found["phases"] = _amounts(step.phases_us, step.wall_us, {})
+    found["components"] = _amounts(run.components_us, step.wall_us, {})
     found["traced"] = f"{plural(run.traced.steps, 'step')}, from {run.traced.steps_from}"
     found["profiler overhead"] = _profiler_overhead(run)
     return found
 
 
-def _amounts(values: dict[str, float], total: float) -> str:
+def _amounts(values: dict[str, float], total: float, words: Mapping[str, str]) -> str:
     kept = sorted(((name, us) for name, us in values.items() if us > 0.002 * total), key=lambda pair: -pair[1])
-    return ", ".join(f"{name.replace('_', ' ')} {duration(us)}" for name, us in kept)
+    return ", ".join(f"{words.get(name, name)} {duration(us)}" for name, us in kept)
 
 
 def _throughput(run: Run) -> str:
@@ -62,13 +71,13 @@ def _profiler_overhead(run: Run) -> str:
     step = run.step
     if not (step and run.timing):
         return ""
-    text = f"{duration(step.profiler_cost_us)} per step, already taken out"
+    text = f"{duration(step.profiler_cost_us)} per step, which diag has subtracted"
     if abs(step.drift_us) > 0.005 * step.wall_us:
-        text += f". So is a change in the machine's pace between timing and tracing, of {duration(abs(step.drift_us))}"
+        text += f". It also corrected for a change of {duration(abs(step.drift_us))} in the machine's speed"
     if step.profiler_in_kernels_us:
         text += f". Kernel time still includes about {duration(step.profiler_in_kernels_us)} of overhead"
     if step.approximate:
-        text += ". The traced steps were unlike the timed ones, so the split is approximate"
+        text += ". The traced steps differed from the timed steps, so the breakdown is approximate"
     return text
 
 
@@ -76,7 +85,7 @@ def _graphs(run: Run) -> str:
     graphs = run.cuda_graphs
     if not graphs:
         return ""
-    parts = [] if graphs.hit_rate is None else [f"{graphs.hit_rate:.0%} of steady calls replay"]
+    parts = [] if graphs.hit_rate is None else [f"{graphs.hit_rate:.0%} of the calls after warm-up replay a graph"]
     parts.append(f"{plural(graphs.launches, 'launch')} per step")
     if graphs.kernel_share is not None:
         parts.append(f"{graphs.kernel_share:.0%} of kernels")

@@ -8,23 +8,25 @@ from diag.report.blocks import (
     Medium,
     Paragraph,
 )
+from diag.report.wording import notes_of_runs
 from diag.results import Results
 
 MAX_ENVIRONMENTS = 8
 _TIMING = (
-    "Step times are medians of rounds with no profiler attached. The split comes from a trace, less the profiler's "
-    "measured overhead. What the two disagree by is the residual."
+    "Step times are medians of timing rounds, with no profiler attached. The breakdown comes from a trace, less the "
+    "profiler's measured overhead. The difference that remains between the two is shown as unexplained."
 )
 _PARTS = (
-    "Kernel, communication, memory: the device is computing, only communicating, or only copying. On a CPU, kernel is "
-    "time inside computing operators. Launch: the GPU is idle and its next work has been asked for. Host: it is idle "
-    "and nothing has been asked for. Unknown: the trace does not say."
+    "Kernel, communication and memory are the times in which the device computes, only communicates, or only copies. On "
+    "a CPU, kernel time is the time inside operators that compute. In launch time, the GPU is idle and its next work "
+    "has been launched. In host time, it is idle and nothing has been launched. Unknown is idle time that the trace "
+    "does not explain."
 )
 
 
 def footer(results: Results) -> Iterator[Block]:
-    yield Heading("Method and versions", media=Medium.PAGE)
-    yield from (Paragraph(note, "note") for note in _notes(results))
+    yield Heading("Notes, method and versions", media=Medium.PAGE | Medium.MARKDOWN)
+    yield from (Paragraph(note, "note", media=~Medium.TERMINAL) for note in notes_of_runs(results))
     if any(run.timing for run in results.runs):
         yield Paragraph(_TIMING, media=Medium.PAGE)
     if any(run.step and not run.simulated for run in results.runs):
@@ -33,17 +35,9 @@ def footer(results: Results) -> Iterator[Block]:
         if run.environment:
             described = "; ".join(f"{name} {value}" for name, value in run.environment.items())
             yield Paragraph(f"{run.name}: {described}", "aside", media=Medium.PAGE)
-    if described := setting(results):
-        yield Paragraph(described, "aside", media=Medium.TEXT)
+    yield Paragraph(f"diag {results.command} {results.target}", "aside", media=Medium.MARKDOWN)
+    yield Paragraph(setting(results), "aside", media=Medium.TEXT)
     yield Paragraph(f"diag {results.diag_version}, {results.created}", "aside", media=~Medium.TERMINAL)
-
-
-def _notes(results: Results) -> list[str]:
-    lines = list(results.notes)
-    for note in dict.fromkeys(note for run in results.runs for note in run.notes):
-        owners = [run.name for run in results.runs if note in run.notes]
-        lines.append(note if len(owners) == len(results.runs) or len(owners) > 3 else f"{', '.join(owners)}: {note}")
-    return lines
 
 
 def setting(results: Results) -> str:

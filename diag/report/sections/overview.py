@@ -2,90 +2,87 @@
 
 from collections.abc import Iterator
 
-from diag.report import charts
-from diag.report.blocks import (
-    Block,
-    Cell,
-    Figure,
-    Heading,
-    Medium,
-    Paragraph,
-    Table,
-    count_cell,
-    time_cell,
-)
-from diag.report.wording import detailed_runs, main_causes, shown_parts, with_kinds
-from diag.results import Results, Run
-from diag.units import size
+from diag.report import charts, page_data
+from diag.report.blocks import Block, Cell, Figure, Heading, Medium, Paragraph, Table, time_cell
+from diag.report.wording import cause_words, detailed_runs, main_causes, with_kinds
+from diag.results import PARTS, SAME_WITHIN, Comparison, Results, Run
+from diag.units import duration, plural
 
-MAX_TIMELINES = 8
-_PART_HEADINGS = {"communication": "exposed comm"}
+MAX_DISTRIBUTIONS = 8
 
 
-def overview(results: Results) -> Iterator[Block]:
-    label = "backend" if results.command == "profile" else "run"
-    measured = [run for run in with_kinds(results.runs) if run.time_us() is not None and not run.simulated]
-    yield from bars(results, Medium.PAGE)
-    yield _split(label, measured)
-    yield from bars(results, Medium.TERMINAL)
-    yield _counts(label, [run for run in results.runs if run.counts and (run.simulated or run.time_us() is None)])
-
-
-def bars(results: Results, medium: Medium = Medium.PAGE) -> Iterator[Block]:
-    runs = [run for run in with_kinds(results.runs) if not run.simulated]
+def split(results: Results) -> Iterator[Block]:
+    runs = [run for run in with_kinds(results.runs) if run.time_us() is not None and not run.simulated]
+    if not runs:
+        return
+    yield Heading("Where a step goes")
     if drawn := charts.stacked(runs):
-        if medium == Medium.PAGE:
-            yield Heading("Where a step goes", media=medium)
-        yield Figure("bars", (shown_parts(runs), drawn), media=medium)
+        yield Figure("bars", drawn)
+    if not results.sweep:
+        yield _parts("backend" if results.command == "profile" else "run", runs)
 
 
-def _split(label: str, runs: list[Run]) -> Table:
-    parts = shown_parts(runs)
+def _parts(label: str, runs: list[Run]) -> Table:
+    parts = [part for part in PARTS if any(run.step and run.step.parts()[part] for run in runs)]
     rows = [
         [
-            Cell(run.name),
-            time_cell(run.time_us()),
+            *(Cell(run.name), time_cell(run.time_us())),
+            Cell(
+                "{} to {}".format(*map(duration, run.timing.ci_us)) if run.timing and run.timing.rounds_us[1:] else ""
+            ),
             *(time_cell(run.step.parts()[part] if run.step else None) for part in parts),
             time_cell(run.step.residual_us if run.step and run.timing else None, signed=True),
         ]
         for run in runs
     ]
-    return Table([label, "step", *(_PART_HEADINGS.get(part, part) for part in parts), "residual"], rows)
+    return Table([label, "step", "95% interval", *parts, "unexplained"], rows)
 
 
-def _counts(label: str, runs: list[Run]) -> Table:
-    rows = [
-        [
-            *(Cell(run.name), time_cell(run.time_us()), count_cell(run.counts.launches), count_cell(run.counts.syncs)),
-            count_cell(run.counts.copies_to_device + run.counts.copies_to_host),
-            Cell(size(run.peak_memory_bytes)),
-        ]
-        for run in runs
-        if run.counts
-    ]
-    return Table([f"{label}, per step", "host time", "launches", "syncs", "copies", "peak memory"], rows)
-
-
-def waterfalls(results: Results) -> Iterator[Block]:
-    for comparison in filter(main_causes, results.comparisons):
+def differences(results: Results) -> Iterator[Block]:
+    for comparison in (comparison for comparison in results.comparisons if not comparison.unlike):
         yield Heading(f"From {comparison.baseline} to {comparison.candidate}")
+        yield Paragraph(f"{_difference(comparison)} {comparison.summary}".strip())
+        if not (causes := main_causes(comparison)):
+            continue
         what = "the host thread's time" if comparison.view == "host" else "each part of the step"
-        yield Paragraph(f"Changes in {what}. They add up to the difference.", "aside")
+        yield Paragraph(f"These changes in {what} add up to the difference.", "aside")
         yield Figure("waterfall", charts.waterfall(comparison))
+        rows = [
+            [
+                *(Cell(cause_words(cause.name, comparison.view)), time_cell(cause.delta_us, signed=True)),
+                *(Cell(f"±{duration(cause.margin_us)}" if cause.margin_us else ""), Cell(cause.detail)),
+            ]
+            for cause in causes
+        ]
+        header = ["cause", "change", "margin", "detail"]
+        yield Table(header, rows, ("cause", "detail"), flowing_column="detail", media=Medium.TEXT)
+
+
+def _difference(comparison: Comparison) -> str:
+    text = f"The difference is {duration(comparison.delta_us, signed=True)} per step"
+    if comparison.ci_us:
+        text += ", with a 95% interval from {} to {}".format(*(duration(us, signed=True) for us in comparison.ci_us))
+    if comparison.verdict != "same":
+        return f"{text}."
+    if comparison.ci_us and comparison.ci_us[0] <= 0 <= comparison.ci_us[1]:
+        return f"{text}. That is within noise."
+    return f"{text}. That is under {SAME_WITHIN:.0%}, by which two identical processes can differ."
 
 
 def timelines(results: Results) -> Iterator[Block]:
-    pictured = [run for run in detailed_runs(results, MAX_TIMELINES) if run.picture][:MAX_TIMELINES]
-    if pictured:
+    drawn = page_data.drawn_runs(results)
+    if drawn:
         yield Heading("Timeline")
-        yield Figure("timelines", charts.timelines(pictured))
-    if left_out := sum(bool(run.picture) for run in results.runs) - len(pictured):
-        yield Paragraph(f"{left_out} more runs have no timeline here. Analyse one's trace alone to see it.", "aside")
+        yield Figure("timelines", [run.name for run in drawn])
+    if left_out := sum(bool(run.timeline) for run in results.runs) - len(drawn):
+        yield Paragraph(
+            f"The page has no room for {plural(left_out, 'more timeline')}. Analyse a trace alone to see it.", "aside"
+        )
 
 
 def distributions(results: Results) -> Iterator[Block]:
-    if spread := charts.distributions(detailed_runs(results, MAX_TIMELINES)):
+    if spread := charts.distributions(detailed_runs(results, MAX_DISTRIBUTIONS)):
         yield Heading("Timing distribution")
-        key = "A dot for each timing round, or for each typical step of a trace. The line is the figure reported."
+        key = "Each dot is a timing round, or a typical step of a trace. The line is the reported time."
         yield Paragraph(f"{key} The scale starts at zero.", "aside")
         yield Figure("distributions", spread)

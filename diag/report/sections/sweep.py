@@ -14,23 +14,54 @@ from diag.report.blocks import (
     Paragraph,
     Table,
 )
+from diag.report.wording import TIME_WORDS
 from diag.results import Cell as SweepCell
 from diag.results import Results, Sweep
-from diag.units import count, duration, size
+from diag.units import count, duration, listed, plural, size
 
-_SPEEDUP_KEY = "Speed-up is the baseline's time over the backend's; ~ means within noise."
-_HOST_KEY = "Host is the share of launch and host time."
+_SPEEDUP_KEY = "Speed-up is the baseline's time divided by the backend's, and ~ marks one that is within noise."
+_HOST_KEY = "Host is the share of the step that goes to host code and launch latency."
 _FAR_BEYOND = 16  # times the largest batch that ran
-_PLOT_KEY = "Dashed: host floor. Shaded: backends cross. Both scales are logarithmic; lower is faster."
+_PLOT_KEY = (
+    "A dashed line is the least time that the host needs for a step. In a shaded range, one backend overtakes another. "
+    "Both scales are logarithmic, and lower is faster."
+)
+
+
+def sweep_answer(results: Results) -> Answer:
+    assert results.sweep
+    cells = results.sweep.cells
+    measured = [cell for cell in cells if cell.step_us and not cell.simulated]
+    if not measured:
+        fitting = sum(cell.status == "ok" for cell in cells)
+        return Answer(
+            f"{fitting} of the {plural(len(cells), 'configuration')} of {results.target} ran, with no step time."
+        )
+    unit = _unit(cells)
+    sound = [cell for cell in measured if cell.problem != "output-mismatch"] or measured
+    best = max(sound, key=lambda cell: cell.metrics.get(f"{unit}_per_s") or 1e6 / (cell.step_us or 1))
+    rate = f", or {count(best.metrics[f'{unit}_per_s'])} {unit} per second" if f"{unit}_per_s" in best.metrics else ""
+    limit = f", limited by {TIME_WORDS.get(best.bound, best.bound)}" if best.bound else ""
+    name = _group(best.backend, best.seq_len, best.dtype, best.batch_size)
+    return Answer(f"{name} has the highest throughput: {duration(best.step_us)} per step{rate}{limit}.")
+
+
+def _unit(cells: list[SweepCell]) -> str:
+    units = (unit for unit in ("tokens", "iterations") if any(f"{unit}_per_s" in cell.metrics for cell in cells))
+    return next(units, "samples")
+
+
+def _group(name: str, seq_len: int | None, dtype: str | None, batch_size: int | None = None) -> str:
+    settings = [f"{words} {value}" for words, value in (("batch", batch_size), ("length", seq_len)) if value]
+    return name + (f" at {listed(settings)}" if settings else "") + (f" in {dtype}" if dtype else "")
 
 
 def sweep(results: Results) -> Iterator[Block]:
     assert results.sweep
     cells = results.sweep.cells
-    yield Answer(f"Sweep of {results.target}", media=Medium.PAGE)
     shared = {name: values.pop() for name, values in _settings(cells).items() if len(values) == 1}
     if said := ", ".join(f"{name} {value}" for name, value in shared.items() if value):
-        yield Paragraph(said, "aside")
+        yield Paragraph(f"Every row has {said}.", "aside")
     has_one_backend = len({cell.backend for cell in cells}) < 2
     yield _table(cells, {*shared, *(["speed-up"] if has_one_backend else [])})
     if any(cell.step_us and not cell.simulated for cell in cells):
@@ -38,7 +69,7 @@ def sweep(results: Results) -> Iterator[Block]:
         if any(cell.dtype_speedup for cell in cells):
             keys.append(f'"vs dtype" is the speed-up over {cells[0].dtype}.')
         yield Paragraph(" ".join(keys), "aside")
-    yield from (Paragraph(remark, "outlook") for remark in _remarks(results.sweep))
+    yield from (Paragraph(remark, "item") for remark in _remarks(results.sweep))
     for plot in charts.sweep_plots(results.sweep):
         yield Heading(f"Step time against batch size{f': {plot.title}' if plot.title else ''}", media=Medium.PAGE)
         yield Paragraph(_PLOT_KEY, "aside", media=Medium.PAGE)
@@ -50,8 +81,7 @@ def _settings(cells: list[SweepCell]) -> dict[str, set[object]]:
 
 
 def _table(cells: list[SweepCell], left_out: set[str]) -> Table:
-    units = [unit for unit in ("tokens", "iterations") if any(f"{unit}_per_s" in cell.metrics for cell in cells)]
-    rows = [_row(cell, next(iter(units), "samples")) for cell in cells]
+    rows = [_row(cell, _unit(cells)) for cell in cells]
     header = [column for column in (rows[0] if rows else ()) if column not in left_out]
     texts = [[Cell(row[column]) for column in header] for row in rows]
     for row, cell in zip(texts, cells, strict=True):
@@ -86,39 +116,30 @@ def _what_fits(largest: int | None, measured: int) -> str:
     if not largest:
         return ""
     if largest <= _FAR_BEYOND * measured:
-        return f"; a batch of about {largest:,} is the largest that fits"
-    return f"; roughly {round(largest, 1 - len(str(largest))):,} would fit, a guess from batches up to {measured:,}"
+        return f" A batch of about {largest:,} is the largest that fits."
+    rounded = round(largest, 1 - len(str(largest)))
+    return f" A batch of roughly {rounded:,} would fit, which is a guess from batches up to {measured:,}."
 
 
 def _remarks(sweep: Sweep) -> list[str]:
-    def group(seq_len: int | None, dtype: str | None) -> str:
-        return (f", seq {seq_len}" if seq_len else "") + (f", {dtype}" if dtype else "")
-
     lines = []
     for curve in sweep.curves:
+        turn = f"from batch {curve.kernel_bound_from}" if curve.kernel_bound_from else "at none of these batch sizes"
         floor = (
-            f"host floor about {duration(curve.floor_us)} ({curve.floor_from})"
-            if curve.floor_us
-            else "no host floor measured"
+            f" The host alone needs about {duration(curve.floor_us)} ({curve.floor_from})." if curve.floor_us else ""
         )
-        turn = (
-            f"kernel-bound from batch {curve.kernel_bound_from}"
-            if curve.kernel_bound_from
-            else "not seen to turn kernel-bound"
-        )
-        lines.append(f"{curve.backend}{group(curve.seq_len, curve.dtype)}: {floor}; {turn}.")
+        lines.append(f"{_group(curve.backend, curve.seq_len, curve.dtype)} is limited by its kernels {turn}.{floor}")
     lines += [
-        f"{c.faster_after} overtakes {c.faster_before} "
-        f"between batch {c.between[0]} and {c.between[1]}{group(c.seq_len, c.dtype)}."
+        f"{_group(c.faster_after, c.seq_len, c.dtype)} overtakes {c.faster_before} "
+        f"between batch {c.between[0]} and {c.between[1]}."
         for c in sweep.crossings
     ]
     measured = max((cell.batch_size or 0 for cell in sweep.cells), default=0)
     for growth in sweep.memory:
-        fits = _what_fits(growth.largest_batch, measured)
         lines.append(
-            f"{growth.backend}{group(growth.seq_len, growth.dtype)}: memory is {size(growth.fixed_bytes)} plus "
-            f"{size(growth.bytes_per_sample)} per sample{fits}."
+            f"{_group(growth.backend, growth.seq_len, growth.dtype)} needs {size(growth.fixed_bytes)} of memory plus "
+            f"{size(growth.bytes_per_sample)} per sample.{_what_fits(growth.largest_batch, measured)}"
         )
     if len({curve.backend for curve in sweep.curves}) > 1 and not sweep.crossings:
-        lines.append("No backends cross in this range.")
+        lines.append("No backend overtakes another in this range.")
     return lines

@@ -1,97 +1,103 @@
-
-// Leads from findings, gaps, layers, lines and kernels to the timeline, and opens layers and lines into their work.
-const runs = JSON.parse(document.getElementById("timelines")?.textContent ?? "[]");
-if (runs.length) addLinks(showTimelines(runs));
-
-function addLinks(reveal) {
-  const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
-  const stepsOf = runs.map((run) => [run, ...run.others]);
-
-  // The longest span of each name and line, in the first step that has one.
-  const places = stepsOf.map((steps) => {
-    const found = new Map();
-    steps.forEach((timeline, step) => timeline.lanes.forEach((lane, row) => lane.spans.forEach((span) => {
-      const parts = timeline.labels[span[2]].split("\n");
-      for (const key of [parts[0], `from ${parts.at(-1)}`]) {
-        const known = found.get(key);
-        if (!known || (known.step === step && known.span[1] < span[1])) found.set(key, { step, row, span });
+// Leads from findings and rows to their own events in the timeline, and opens layers and lines into their work.
+class Links {
+  // A run without a timeline on this page has no chart.
+  constructor(run, chart, timelines) {
+    Object.assign(this, { run, chart, timelines, parents: new Map(run.parents) });
+    this.labels = [...new Set(chart?.steps.map((step) => step.labels))].flat();
+    this.labelsNamed = new Map();
+    for (const label of this.labels) {
+      for (const key of new Set([label.name, label.operator, label.line, label.layer])) {
+        (this.labelsNamed.get(key) ?? this.labelsNamed.set(key, []).get(key)).push(label);
       }
-    })));
-    return found;
-  });
-
-  function gapIn(run, number, us) {
-    const step = stepsOf[run].findIndex((timeline) => new RegExp(`^step ${number}\\b`).test(timeline.title));
-    const lanes = stepsOf[run][step]?.lanes;
-    if (!lanes?.length) return null;
-    const closest = lanes.at(-1).spans.reduce((a, b) => Math.abs(a[1] - us) <= Math.abs(b[1] - us) ? a : b);
-    return { step, row: lanes.length - 1, span: closest };
+    }
   }
 
-  function addLink(holder, run, place) {
-    if (place) holder.append(make("button", { className: "locate", textContent: "show in timeline", onclick: () => reveal(run, place) }));
+  isInLayers(layer, names) {
+    for (let depth = 0; layer && depth < 1000; layer = this.parents.get(layer), depth++) if (names.includes(layer)) return true;
+    return false;
   }
 
-  const placeOf = (run, ...keys) => keys.map((key) => places[run].get(key)).find(Boolean);
-
-  // A folded row, such as blocks.*.attention, stands for all its numbered layers.
-  function ownersOf(run, name) {
-    const rows = runs[run].contents?.rows ?? {};
-    if (!name.includes("*")) return Object.hasOwn(rows, name) ? [name] : [];
-    return Object.keys(rows).filter((owner) => owner.replace(/(?<![^._])\d+(?![^.])/g, "*") === name);
+  isInCall(call, outer) {
+    while (call > outer) call = this.run.calls[call].parent;
+    return call === outer;
   }
 
-  function contentsOf(run, owners) {
-    const { names, rows } = runs[run].contents, totals = new Map();
-    for (const [operator, kernel, calls, us] of owners.flatMap((owner) => rows[owner])) {
+  // The labels that a target can be: its own events, or failing those, the events that it runs.
+  labelsOf(target) {
+    const { type, name, names, line } = target, named = (key) => this.labelsNamed.get(key) ?? [];
+    const own = named(name).filter((label) => label.name === name), launched = named(name).filter((label) => label.operator === name);
+    const choices = {
+      finding: () => [own.filter((label) => label.kind === "finding" && label.line === line && (!label.detail || label.detail === target.detail))],
+      layer: () => [names.flatMap(named).filter((label) => names.includes(label.name)), names.flatMap(named)],
+      line: () => [own, named(name)],
+      operator: () => [own, launched],
+      shapes: () => [[...own, ...launched].filter((label) => label.detail === target.shapes)],
+      transfer: () => [named(line).filter((label) => label.name === name || label.operator === name)],
+      work: () => [own.filter((label) => WORK_KINDS.includes(label.kind) && label.operator === target.operator && (target.owners.includes(label.line) || this.isInLayers(label.layer, target.owners)))],
+      call: () => [this.labels.filter((label) => label.call === target.call && label.isTheCall), this.labels.filter((label) => this.isInCall(label.call, target.call))],
+    };
+    return new Set((choices[type]?.() ?? [own]).find((labels) => labels.length));
+  }
+
+  gapAt({ step: number, start_us: start, us }) {
+    const step = this.chart.steps.find((each) => each.number === number), lane = step?.lanes.find((each) => each.isIdle);
+    if (!lane) return null;
+    // Results that record no start have only the gap's length to go by.
+    const byLength = () => lane.spans.reduce((a, b) => Math.abs(lengthOf(a) - us * 1e3) <= Math.abs(lengthOf(b) - us * 1e3) ? a : b);
+    return { step, span: start === null ? byLength() : nearestSpan(lane, (start + us / 2) * 1e3) };
+  }
+
+  addLink(holder, target) {
+    if (!this.chart) return;
+    const labels = target.type === "gap" ? null : this.labelsOf(target);
+    const steps = () => this.chart.step.is_typical ? [this.chart.step, ...this.chart.steps] : this.chart.steps;
+    const find = () => labels ? longestSpan(steps(), (label) => labels.has(label)) : this.gapAt(target);
+    if (labels ? !labels.size : !find()) return;
+    const link = linkButton("show in timeline", () => find() && this.timelines.reveal(this.chart, find(), link), "locate");
+    holder.append(" ", link);
+  }
+
+  // The operators and kernels of layers or lines, or null where there are none.
+  contentsOf(owners) {
+    const { names, rows } = this.run.timeline?.contents ?? { rows: {} }, totals = new Map();
+    for (const [operator, kernel, calls, us] of owners.flatMap((owner) => Object.hasOwn(rows, owner) ? rows[owner] : [])) {
       const key = `${operator} ${kernel}`, known = totals.get(key) ?? { calls: 0, us: 0 };
       totals.set(key, { operator: names[operator], kernel: names[kernel], calls: known.calls + calls, us: known.us + us });
     }
-    const list = make("ul", { className: "contents" });
-    for (const { operator, kernel, calls, us } of [...totals.values()].sort((a, b) => b.us - a.us)) {
-      const amount = [us ? time(us) : "", `${+calls.toFixed(1)} ${calls === 1 ? "call" : "calls"}`].filter(Boolean).join(", ");
-      const item = list.appendChild(make("li"));
-      item.append(make("b", { textContent: operator || "no operator" }), ` ${amount} `);
-      addLink(item, run, placeOf(run, kernel));
-      if (kernel !== operator) item.append(make("div", { textContent: kernel, onclick() { this.style.maxHeight = "none"; } }));
-    }
-    return list;
+    if (!totals.size) return null;
+    return make("ul", { className: "contents" }, ...[...totals.values()].sort((a, b) => b.us - a.us).map(({ operator, kernel, calls, us }) => {
+      const amount = [us ? duration(us) : "", `${+calls.toFixed(1)} ${calls === 1 ? "call" : "calls"}`].filter(Boolean).join(", ");
+      const item = make("li", {}, make("b", {}, ...breakable(operator || "no operator")), ` ${amount}`);
+      this.addLink(item, { type: "work", name: kernel, operator, owners });
+      if (kernel !== operator) item.append(make("div", {}, nameElement(kernel, 100)));
+      return item;
+    }));
   }
 
-  function addOpener(cell, run, owners) {
+  addOpener(cell, owners) {
+    const rows = this.run.timeline?.contents?.rows ?? {};
+    if (!owners.some((owner) => Object.hasOwn(rows, owner))) return;
     let list = null;
-    const button = cell.appendChild(make("button", { className: "open", textContent: "operators and kernels", ariaExpanded: false }));
-    button.onclick = () => {
-      list = list ? list.remove() : cell.appendChild(contentsOf(run, owners));
-      button.ariaExpanded = Boolean(list);
-    };
+    const button = linkButton("operators and kernels", () => {
+      list = list ? list.remove() : cell.appendChild(this.contentsOf(owners));
+      button.setAttribute("aria-expanded", Boolean(list));
+    }, "open");
+    button.setAttribute("aria-expanded", "false");
+    cell.append(" ", button);
   }
+}
 
-  function showLayer(frame, run) {
-    const panel = frame.closest("figure").querySelector(".chosen-layer"), name = frame.dataset.layer;
-    panel.replaceChildren(`${frame.title} `);
-    addLink(panel, run, placeOf(run, name));
-    if (ownersOf(run, name).length) panel.append(contentsOf(run, [name]));
-  }
-
-  // A finding's lane holds all the evidence for its code, which may lie at several lines.
-  function isPlacedByLine(card) {
-    const { code } = card.dataset, neighbours = [card.previousElementSibling, card.nextElementSibling];
-    return code === "slow-line" || neighbours.some((other) => other?.dataset.code === code);
-  }
-
-  let current = -1;
-  for (const node of document.querySelectorAll("h2, article, td.name, .flame button")) {
-    if (node.matches("h2")) current = runs.findIndex((run) => run.name === node.dataset.run);
-    const run = current, { step, us, line, code, layer } = node.dataset;
-    if (run < 0 || node.matches("h2")) continue;
-    if (layer !== undefined) node.onclick = () => showLayer(node, run);
-    else if (step) addLink(node, run, gapIn(run, step, +us));
-    else if (code) addLink(node, run, placeOf(run, ...isPlacedByLine(node) ? [line, code] : [code, line], `from ${line}`));
-    else {
-      const name = node.textContent, owners = ownersOf(run, name);
-      addLink(node, run, placeOf(run, name, owners[0], `from ${name}`));
-      if (owners.length) addOpener(node, run, owners);
+// A row belongs to the run of the heading above it.
+function addLinks(linksOf) {
+  let current;
+  for (const node of document.querySelectorAll("h2, [data-target]")) {
+    if (node.matches("h2")) {
+      current = linksOf.get(node.dataset.run);
+      continue;
     }
+    const target = JSON.parse(node.dataset.target), links = node.matches("article") ? linksOf.get(node.dataset.run) : current;
+    const holder = node.matches("tr") ? node.cells[0] : node;
+    links?.addLink(holder, target);
+    if (target.type === "layer" || target.type === "line") links?.addOpener(holder, target.names ?? [target.name]);
   }
 }

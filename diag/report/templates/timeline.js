@@ -1,164 +1,213 @@
-// Draws the timelines, and returns what links.js needs to lead into them.
-function showTimelines(runs) {
-  const LANE = 22, GUTTER = 96, AXIS = 20, NARROWEST_US = 0.5;
-  const canvases = [...document.querySelectorAll("canvas.timeline")];
-  const tip = document.getElementById("tip");
-  const stepsOf = runs.map((run) => [run, ...run.others]), timelines = [...runs];
-  const pickers = [...document.querySelectorAll("select.step")], panels = [...document.querySelectorAll(".selected")];
-  const wall = () => Math.max(...timelines.map((timeline) => timeline.wall_us), NARROWEST_US);
-  let longest = wall(), selected = null;
-  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue("--" + name).trim() || "#999";
-  let from = 0, span = longest;
+// The timelines: which step each shows, the zoom that they share, and the selection.
+const SHORTEST_VIEW_NS = 200, REACH_PX = 8;
 
-  for (const kind of new Set(stepsOf.flat().flatMap((timeline) => timeline.classes))) {
-    const entry = document.createElement("span"), swatch = document.createElement("i");
-    swatch.style.background = `var(--${kind.replace(/\W/g, "")}, #999)`;
-    entry.append(swatch, kind.replace("_", " "));
-    document.getElementById("timeline-key").append(entry);
+class Timelines {
+  // Each chart has a run's steps and its section of the page.
+  constructor(charts) {
+    this.charts = charts;
+    this.view = { from: 0, length: Infinity };
+    this.selection = null;
+    for (const chart of charts) this.setUp(chart);
+    this.addKey();
+    document.getElementById("zoom-in").onclick = () => this.zoom(0.5);
+    document.getElementById("zoom-out").onclick = () => this.zoom(2);
+    document.getElementById("zoom-reset").onclick = () => this.show(0, Infinity);
+    this.restore(memory.read());
+    let width = 0;
+    new ResizeObserver(([{ contentRect }]) => {
+      if (contentRect.width !== width) requestAnimationFrame(() => this.draw());
+      width = contentRect.width;
+    }).observe(charts[0].canvas.parentElement);
   }
 
-  function draw(canvas, timeline) {
-    const width = canvas.clientWidth, height = timeline.lanes.length * LANE + AXIS, scale = (width - GUTTER) / span;
-    canvas.style.height = height + "px";
-    canvas.width = width * devicePixelRatio;
-    canvas.height = height * devicePixelRatio;
-    const pen = canvas.getContext("2d"), colours = timeline.classes.map(colour);
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = "11px system-ui, sans-serif";
-    pen.textBaseline = "middle";
-    timeline.lanes.forEach((lane, row) => {
-      const top = row * LANE;
-      pen.fillStyle = colour("card");
-      pen.fillRect(GUTTER, top, Math.max((timeline.wall_us - from) * scale, 0), LANE - 3);
-      for (const [start, length, label, kind] of lane.spans) {
-        const left = Math.max(GUTTER + (start - from) * scale, GUTTER);
-        const right = Math.min(GUTTER + (start + length - from) * scale, width);
-        if (right < left) continue;
-        // Spans keep their true width, so that thousands of tiny gaps do not look like one large one.
-        pen.fillStyle = colours[kind];
-        pen.fillRect(left, top, Math.max(right - left - (right - left > 6 ? 0.6 : 0), 0.15), LANE - 3);
-        if (right - left > 44) {
-          const text = shortName(timeline.labels[label]), room = Math.floor((right - left - 6) / 6.4);
-          pen.fillStyle = isLight(colours[kind]) ? "#000" : "#fff";
-          pen.fillText(text.length > room ? text.slice(0, room - 1) + "…" : text, left + 3, top + LANE / 2 - 1);
-        }
-      }
-      if (selected?.timeline === timeline && selected.row === row) {
-        pen.strokeStyle = colour("ink");
-        pen.lineWidth = 2;
-        const left = GUTTER + (selected.span[0] - from) * scale, right = left + selected.span[1] * scale;
-        if (right >= GUTTER) pen.strokeRect(Math.max(left, GUTTER), top, right - Math.max(left, GUTTER), LANE - 3);
-      }
-      pen.fillStyle = colour("muted");
-      pen.fillText(lane.name, 0, top + LANE / 2 - 1, GUTTER - 4);
-    });
-    const rough = 90 / scale, power = 10 ** Math.floor(Math.log10(rough));
-    const tick = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-    for (let at = Math.ceil(from / tick) * tick; at <= from + span; at += tick) {
-      const x = GUTTER + (at - from) * scale;
-      pen.fillRect(x, height - AXIS, 1, 14);
-      if (x < width - 50) pen.fillText(time(at, 7), x + 4, height - AXIS / 2);
+  setUp(chart) {
+    const [picker, canvas, panel, note] = ["select", "canvas", ".selected", ".thinned"].map((own) => chart.section.querySelector(own));
+    Object.assign(chart, { picker, canvas, panel, note });
+    for (const step of chart.steps.toSorted((a, b) => (a.number ?? Infinity) - (b.number ?? Infinity))) {
+      const title = [step.number && `step ${step.number}`, step.description].filter(Boolean).join(", ");
+      picker.append(new Option(`${title}: ${duration(step.wall_ns / 1e3)}`, chart.steps.indexOf(step)));
+    }
+    picker.onchange = () => { this.chooseStep(chart, chart.steps[picker.value]); this.show(0, Infinity); };
+    this.setStep(chart, chart.steps.find((step) => step.number && step.number === data.shared_step) ?? chart.steps[0]);
+    canvas.onkeydown = (event) => this.onKey(chart, event);
+    this.followPointer(chart);
+  }
+
+  addKey() {
+    const kinds = new Set(this.charts.flatMap((chart) => chart.steps).flatMap((step) => step.labels.map((label) => label.kind)));
+    for (const kind of kinds) {
+      const swatch = make("i");
+      swatch.style.background = `var(--${kind.replace(/\W/g, "")}, #999999)`;
+      document.getElementById("timeline-key").append(make("span", {}, swatch, wordsFor(kind)), " ");
     }
   }
 
-  const nameOf = (label) => label.split("\n")[0];
-  const shortName = (label) => nameOf(label).replace(/^void |at::native::|\(anonymous namespace\)::|^\/.*\//g, "");
-
-  function chooseStep(index, step) {
-    const timeline = timelines[index] = stepsOf[index][pickers[index].selectedIndex = step];
-    panels[index].hidden = true;
-    panels[index].nextElementSibling.textContent = timeline.thinned
-      ? `Thinned: ${timeline.thinned} of the shortest spans are not drawn. The figures count them all.` : "";
-    longest = wall();
+  setStep(chart, step) {
+    chart.step = step;
+    chart.picker.value = chart.steps.indexOf(step);
+    chart.note.textContent = step.left_out ? `This step has too many events for one page, so the ${step.left_out.toLocaleString("en")} shortest are not drawn one by one. The figures count them all, and \`diag view\` shows the whole trace.` : "";
+    if (this.selection?.chart === chart) this.select(null);
   }
 
-  function select(index, row, chosen) {
-    const timeline = timelines[index];
-    selected = { timeline, row, span: chosen };
-    panels.forEach((panel, other) => { panel.hidden = other !== index; });
-    panels[index].textContent = `${time(chosen[1])} at ${time(chosen[0], 5)}, ${timeline.classes[chosen[3]]}\n${timeline.labels[chosen[2]]}`;
-    show(chosen[0] > from + span || chosen[0] + chosen[1] < from ? chosen[0] - span / 2 : from, span);
+  // Ranks stay on the same step.
+  chooseStep(chart, step) {
+    for (const other of data.shared_step ? this.charts : [chart]) {
+      const same = other === chart ? step : other.steps.find((each) => each.number === step.number);
+      if (same && same !== other.step) this.setStep(other, same);
+    }
   }
 
-  const distance = ([start, length], at) => Math.max(start - at, at - start - length, 0);
-  const nearest = (spans, at) => spans.reduce((best, each) => distance(each, at) <= distance(best, at) ? each : best);
-
-  function moveSelection(index, across, down) {
-    const timeline = timelines[index], now = selected?.timeline === timeline ? selected : null;
-    const row = Math.min(Math.max(now ? now.row + down : 0, 0), timeline.lanes.length - 1);
-    const spans = timeline.lanes[row].spans.toSorted((a, b) => a[0] - b[0]);
-    const next = now && !down ? spans[spans.indexOf(now.span) + across] : nearest(spans, now ? now.span[0] : from);
-    if (next) select(index, row, next);
+  get longest() {
+    return Math.max(...this.charts.map((chart) => chart.step.wall_ns), SHORTEST_VIEW_NS);
   }
 
-  function reveal(index, place) {
-    chooseStep(index, place.step);
-    show(place.span[0] - place.span[1], place.span[1] * 3);
-    select(index, place.row, place.span);
-    canvases[index].scrollIntoView({ block: "center" });
-    canvases[index].focus({ preventScroll: true });
+  // A step that ends before the shared view does shows its own last stretch, and not a blank.
+  viewOf(chart) {
+    return { from: clamp(this.view.from, 0, Math.max(chart.step.wall_ns - this.view.length, 0)), length: this.view.length };
   }
 
-  function isLight(hex) {
-    const digits = hex.length === 4 ? [...hex.slice(1)].map((digit) => digit + digit) : hex.match(/\w\w/g);
-    const [red, green, blue] = digits.map((pair) => parseInt(pair, 16));
-    return 0.3 * red + 0.59 * green + 0.11 * blue > 140;
+  show(from, length) {
+    this.view.length = clamp(length, SHORTEST_VIEW_NS, this.longest);
+    this.view.from = clamp(from, 0, this.longest - this.view.length);
+    document.getElementById("shown").textContent = `showing ${duration(this.view.length / 1e3)} of ${duration(this.longest / 1e3)}`;
+    this.draw();
+    const { chart, span } = this.selection ?? {};
+    memory.write({
+      view: this.view,
+      steps: this.charts.map((each) => each.steps.indexOf(each.step)),
+      selection: chart && [this.charts.indexOf(chart), span.row, span.position],
+    });
   }
 
-  function show(newFrom, newSpan) {
-    span = Math.min(Math.max(newSpan, NARROWEST_US), longest);
-    from = Math.min(Math.max(newFrom, 0), longest - span);
-    document.getElementById("shown").textContent = `showing ${time(span)} of ${time(longest)}`;
-    canvases.forEach((canvas, index) => draw(canvas, timelines[index]));
+  restore(state) {
+    state?.steps.forEach((position, own) => this.setStep(this.charts[own], this.charts[own].steps[position]));
+    if (state?.selection) {
+      const [own, row, position] = state.selection;
+      this.select(this.charts[own], this.charts[own].step.lanes[row].spans[position]);
+    }
+    this.show(state?.view.from ?? 0, state?.view.length ?? Infinity);
   }
 
-  const zoom = (factor, around = 0.5) => show(from + span * around * (1 - factor), span * factor);
-  document.getElementById("zoom-in").onclick = () => zoom(0.5);
-  document.getElementById("zoom-out").onclick = () => zoom(2);
-  document.getElementById("zoom-reset").onclick = () => show(0, longest);
+  draw() {
+    for (const chart of this.charts) {
+      drawStep(chart.canvas, chart.step, this.viewOf(chart), this.selection?.chart === chart ? this.selection : null);
+    }
+  }
 
-  canvases.forEach((canvas, index) => {
-    const across = (event) => (event.offsetX - GUTTER) / (canvas.clientWidth - GUTTER);
+  // Around the selection, where there is one.
+  zoom(factor) {
+    const length = this.view.length * factor;
+    this.show((this.selection?.time ?? this.view.from + this.view.length / 2) - length / 2, length);
+  }
+
+  zoomAt(chart, share, factor) {
+    this.show(this.viewOf(chart).from + this.view.length * share * (1 - factor), this.view.length * factor);
+  }
+
+  // `time` is the place that Up and Down keep.
+  select(chart, span, time, back) {
+    this.selection?.chart.panel.replaceChildren();
+    this.selection = null;
+    if (!chart) return;
+    const isGap = chart.step.lanes[span.row].isIdle, whole = isGap ? gapAround(chart.step, span) : span;
+    this.selection = { chart, span, row: span.row, start: whole.start, end: whole.end, pieces: whole.pieces, time: time ?? (whole.start + whole.end) / 2 };
+    const pairs = (isGap ? describedGap(chart.step, whole) : describedSpan(span)).filter(([, value]) => value);
+    chart.panel.append(make("dl", {}, ...pairs.flatMap(([term, value]) => [make("dt", { textContent: term }), make("dd", {}, nameElement(value))])));
+    if (back) chart.panel.append(linkButton("Back to the link", () => back.focus()));
+  }
+
+  reveal(chart, { step, span }, link) {
+    this.chooseStep(chart, step);
+    this.select(chart, span, undefined, link);
+    const length = Math.max(3 * lengthOf(this.selection), SHORTEST_VIEW_NS);
+    this.show(this.selection.time - length / 2, length);
+    chart.section.scrollIntoView({ block: chart.section.offsetHeight > innerHeight ? "end" : "center" });
+    chart.canvas.focus({ preventScroll: true });
+  }
+
+  onKey(chart, event) {
+    const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
+    const factor = { "+": 0.5, "=": 0.5, "-": 2, 0: Infinity }[event.key];
+    if (event.ctrlKey || event.metaKey || event.altKey || !(move || factor) || !chart.step.lanes.length) return;
+    event.preventDefault();
+    if (move) this.moveSelection(chart, ...move);
+    else if (factor === Infinity) this.show(0, Infinity);
+    else this.zoom(factor);
+  }
+
+  moveSelection(chart, across, down) {
+    const now = this.selection?.chart === chart ? this.selection : null, { lanes } = chart.step, { from, length } = this.viewOf(chart);
+    if (now && across) {
+      const edge = now.pieces?.at(across > 0 ? -1 : 0) ?? now.span, next = lanes[now.row].spans[edge.position + across];
+      if (next) this.select(chart, next);
+    } else {
+      const time = now?.time ?? from;
+      this.select(chart, nearestSpan(lanes[now ? clamp(now.row + down, 0, lanes.length - 1) : 0], time), now?.time);
+    }
+    const { start, end } = this.selection;
+    this.show(end < from || start > from + length ? (start + end - length) / 2 : from, length);
+  }
+
+  followPointer(chart) {
+    const { canvas } = chart, tip = document.getElementById("tip");
     let grabbed = null, pressedAt = 0;
-    // A few pixels of reach, so that a tiny kernel can be hit.
+    const shareAt = (event) => {
+      const { gutter, width } = layoutOf(canvas, chart.step);
+      return (event.offsetX - gutter) / (width - gutter);
+    };
+    const timeAt = (event) => this.viewOf(chart).from + shareAt(event) * this.view.length;
     const spanAt = (event) => {
-      const row = Math.floor(event.offsetY / LANE), spans = timelines[index].lanes[row]?.spans, at = from + across(event) * span;
-      const hit = spans && across(event) >= 0 && nearest(spans, at);
-      return hit && distance(hit, at) < 8 * span / canvas.clientWidth ? { row, hit } : {};
+      const row = layoutOf(canvas, chart.step).rows.findIndex(({ top }) => event.offsetY >= top && event.offsetY < top + LANE_PX + LANE_GAP_PX);
+      const span = row >= 0 && shareAt(event) >= 0 && nearestSpan(chart.step.lanes[row], timeAt(event));
+      return span && distanceTo(span, timeAt(event)) < REACH_PX * this.view.length / canvas.clientWidth ? span : null;
     };
-    chooseStep(index, 0);
-    pickers[index].onchange = () => { chooseStep(index, pickers[index].selectedIndex); show(0, longest); };
     canvas.onclick = (event) => {
-      const { row, hit } = spanAt(event);
-      if (hit && Math.abs(event.clientX - pressedAt) < 4) select(index, row, hit);
+      if (Math.abs(event.clientX - pressedAt) >= 4) return;
+      const span = spanAt(event);
+      this.select(span && chart, span, span && clamp(timeAt(event), span.start, span.end));
+      this.show(this.view.from, this.view.length);
     };
+    canvas.ondblclick = (event) => this.zoomAt(chart, shareAt(event), 0.5);
     canvas.addEventListener("wheel", (event) => {
       if (!event.ctrlKey && !event.metaKey) return;
       event.preventDefault();
-      zoom(event.deltaY > 0 ? 1.25 : 0.8, across(event));
+      this.zoomAt(chart, shareAt(event), event.deltaY > 0 ? 1.25 : 0.8);
     }, { passive: false });
-    canvas.ondblclick = (event) => zoom(0.5, across(event));
-    canvas.onpointerdown = (event) => { pressedAt = event.clientX; grabbed = from + across(event) * span; canvas.setPointerCapture(event.pointerId); };
+    canvas.onpointerdown = (event) => { pressedAt = event.clientX; grabbed = timeAt(event); canvas.setPointerCapture(event.pointerId); };
     canvas.onpointerup = canvas.onpointercancel = () => { grabbed = null; };
     canvas.onpointerleave = () => { tip.hidden = true; };
-    canvas.onkeydown = (event) => {
-      const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
-      const factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-      if (move) { event.preventDefault(); moveSelection(index, ...move); }
-      if (factor) zoom(factor);
-    };
     canvas.onpointermove = (event) => {
-      if (grabbed !== null) show(grabbed - across(event) * span, span);
-      const timeline = timelines[index], { hit } = spanAt(event);
-      tip.hidden = !hit;
-      if (!hit) return;
-      tip.textContent = `${shortName(timeline.labels[hit[2]]).slice(0, 200)}\n${time(hit[1])}, ${timeline.classes[hit[3]]}`;
-      tip.style.left = Math.max(Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 20), 0) + "px";
-      tip.style.top = event.clientY + 16 + "px";
+      if (grabbed !== null) this.show(grabbed - shareAt(event) * this.view.length, this.view.length);
+      const span = spanAt(event);
+      tip.hidden = !span;
+      if (!span) return;
+      const caption = captionOf(span.label);
+      tip.textContent = `${caption.length > 200 ? `${caption.slice(0, 199)}…` : caption}\n${duration(lengthOf(span) / 1e3)}`;
+      tip.style.left = `${clamp(event.clientX + 12, 0, innerWidth - tip.offsetWidth - 20)}px`;
+      tip.style.top = `${event.clientY + 16}px`;
     };
+  }
+}
+
+const timeOf = (span) => `${duration(lengthOf(span) / 1e3)}, from ${instant(span.start)}`;
+
+function describedSpan(span) {
+  const { kind, name, detail, operator, line, layer } = span.label, other = (text) => text === name ? "" : text;
+  const term = { dispatch: "operator", launch_calls: "CUDA call", waiting: "CUDA call", memory: "copy" }[kind] ?? kind;
+  return [
+    [term, name], ["time", timeOf(span)], [kind === "finding" ? "message" : "shapes", detail],
+    ["operator", other(operator)], ["layer", other(layer)], ["line", other(line)],
+  ];
+}
+
+function describedGap(step, gap) {
+  const causes = new Map();
+  for (const piece of gap.pieces) causes.set(piece.label.kind, (causes.get(piece.label.kind) ?? 0) + lengthOf(piece));
+  const amounts = [...causes].sort((a, b) => b[1] - a[1]).map(([kind, ns]) => `${wordsFor(kind)} ${duration(ns / 1e3)}`);
+  const sides = workAround(step, gap).flatMap((label, side) => {
+    const term = side ? "ran after it" : "ran before it";
+    if (!label) return [[term, step.left_out ? "an event that is not drawn" : "nothing that the trace shows"]];
+    return [[term, label.name], ["its operator", label.operator === label.name ? "" : label.operator], ["its line", label.line]];
   });
-  addEventListener("resize", () => show(from, span));
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show(from, span));
-  show(0, longest);
-  return reveal;
+  return [["idle gap", timeOf(gap)], ["made of", amounts.join(", ")], ...sides];
 }

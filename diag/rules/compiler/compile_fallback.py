@@ -5,9 +5,10 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="compile-fallback",
+    topic="a function that failed to compile",
     meaning="The compiler failed on a function, the error was suppressed, and the function runs eagerly.",
-    evidence="Dynamo's WON'T CONVERT warning.",
-    fix="Set torch._dynamo.config.suppress_errors = False to see the error, and mend or exclude that code.",
+    evidence="Dynamo logs a WON'T CONVERT warning.",
+    fix="Set torch._dynamo.config.suppress_errors = False to see the error, and then fix or exclude that code.",
     needs_to_rule_out=(needs.probe(Probe.LIMIT_AND_FALLBACKS),),
 )
 

@@ -30,18 +30,19 @@ def _dynamos_log_or_regions(data: RunData) -> None:
 
 RULE = Rule(
     code="graph-break",
+    topic="a graph break",
     meaning="Dynamo met code that it cannot trace, so the compiled graph ends there and another begins after it. A "
     "break inside a loop leaves the whole function uncompiled.",
-    evidence="Dynamo's log in a live run; nested compiled regions in a trace. The cost is the broken region's time "
-    "outside its graph, with the lookups that follow. Lost fusion cannot be seen, so the true cost may be "
-    "higher.",
+    evidence="In a live run, Dynamo logs the break. In a trace, one compiled region runs inside another. The cost is "
+    "the broken region's time outside its graph, with the cache lookups that follow. diag cannot see the fusion that "
+    "is lost, so the true cost may be higher.",
     fix="Rewrite the line with tensor operations, or move it out of the compiled code.",
     needs_to_rule_out=(_dynamos_log_or_regions,),
     explains=Effect.HOST_TIME,
     trials=(Trial("capture-scalars", "graph-break", lambda run, finding: finding.cause == "scalar-read"),),
 )
-_BREAK_REMOVED = "The break's host work and syncs go, and the generated kernels on its two sides fuse."
-_REMOVE_REQUEST = "Remove the request if it is no longer needed."
+_BREAK_REMOVED = "The break's host work and syncs disappear, and the kernels on its two sides fuse."
+_REMOVE_REQUEST = "Remove the graph_break() or disable call if it is no longer needed."
 _IN_LIBRARY = "The break is in the library's code. Keep this call out of the compiled code, or accept its cost."
 _IN_OPTIMIZER = "Call the optimizer outside the compiled function, or accept the break."
 # The cause, Dynamo's words for it, what they mean, and what to do.
@@ -50,7 +51,7 @@ _BREAKS = (
         "branch",
         r"[Dd]ata.dependent (branching|jump)|generic_jump",
         "The branch reads a tensor's value",
-        "Compute both sides and choose with torch.where, or use torch.cond.",
+        "Compute both branches and choose with torch.where, or use torch.cond.",
     ),
     (
         "scalar-read",
@@ -82,7 +83,12 @@ _BREAKS = (
         "Dynamo does not trace the library function that this calls",
         _IN_LIBRARY,
     ),
-    ("import", r"Import failure", "An import fails inside the compiled code", "Try the import once, at start-up."),
+    (
+        "import",
+        r"Import failure",
+        "An import fails inside the compiled code",
+        "Move the import to the top of the module, so that it is tried only once.",
+    ),
     ("requested", r"graph_break\(\)|compiler\.disable|_dynamo\.disable", "The code asks for a break", _REMOVE_REQUEST),
 )
 
@@ -156,10 +162,10 @@ def _seen_in_trace(data: RunData) -> Verdicts:
         regions = np.intersect1d(regions, broken)
         if len(regions):
             overhead = break_overhead(steps, regions)
-            yield _without_break(f"Remove the break in frame {frame}", steps, regions, Location())
+            yield _without_break(f"Remove the break in compiled function {frame}", steps, regions, Location())
             yield RULE.finding(
-                f"Compiled frame {frame} stops and another region takes over. A trace does not say why, or where.",
+                f"The graph of compiled function {frame} breaks. A trace does not record the line or the reason.",
                 cost_us=data.exposed_us(overhead),
                 per_step=steps.per_step(len(regions)),
-                fix="Run `diag check` or `diag run` on the code for the line and the reason.",
+                fix="Run `diag check` or `diag run` on the code to see the line and the reason.",
             )

@@ -18,16 +18,17 @@ def _thunders_prologue(data: RunData) -> None:
 
 RULE = Rule(
     code="guard-overhead",
+    topic="the compiler's guard checks",
     meaning="Before each call, the compiler checks that its assumptions still hold: Dynamo's guards, the AOT prologue, "
-    "Thunder's prologue. On a short step this is a large share.",
-    evidence="Time in those checks that delays the step, where it is over 5% of it.",
+    "Thunder's prologue. In a short step, these checks take a large share of the time.",
+    evidence="The checks delay the step by over 5% of its time.",
     fix="Compile fewer, larger regions, or use a larger batch, so that each round of checks serves more work.",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.operators, _thunders_prologue),
     explains=Effect.HOST_TIME,
 )
 GUARD_SHARE = 0.05  # every compiled call has some
-_THUNDER_FIX = "Use a larger batch, or thunderfx, whose graphs take their weights as plain inputs."
+_THUNDER_FIX = "Use a larger batch, or the thunderfx backend, which has fewer checks to make."
 
 
 def find(data: RunData) -> Verdicts:
@@ -36,11 +37,11 @@ def find(data: RunData) -> Verdicts:
     cost_us = data.exposed_us(guards) * _usual_share(steps)
     yield Magnitude(steps.host_us(guards))
     if steps.host_us(guards) > 0.01 * steps.wall_us:
-        yield Remedy("guards", "Fewer compiled calls", "At best, all of the checks go.", guards)
+        yield Remedy("guards", "Compile fewer, larger regions", "At best, all of the guard checks disappear.", guards)
     if cost_us > GUARD_SHARE * step.wall_us:
-        what = evidence.compiler.guards or "Guards and prologues run before each compiled call"
+        what = evidence.compiler.guards or "The compiler checks its guards before each compiled call"
         yield RULE.finding(
-            f"{what}: {duration(cost_us)}, {cost_us / step.wall_us:.0%} of the step.",
+            f"{what}. That takes {duration(cost_us)}, or {cost_us / step.wall_us:.0%} of the step.",
             evidence.compiler.compiled_at or evidence.workload.model_at,
             cost_us=cost_us,
             per_step=steps.per_step(len(steps.during(steps.view.events(Role.GUARD)))),

@@ -5,9 +5,10 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="not-compiled",
-    meaning="Compilation was asked for, and no compiled code ran. torch.compile(m).generate() is the usual way: "
+    topic="compiled code that never runs",
+    meaning="Compilation was asked for, and no compiled code ran. The usual cause is torch.compile(m).generate(): "
     "generate belongs to the original model and calls its original forward.",
-    evidence="The compiled wrapper was never entered, or it was and Dynamo traced nothing.",
+    evidence="The compiled wrapper was never entered, or it was entered and Dynamo traced nothing.",
     fix="Compile what is really called: model.forward = torch.compile(model.forward).",
     needs_to_rule_out=(needs.probe(Probe.UNUSED_WRAPPERS),),
     trials=(Trial("compile-forward"),),

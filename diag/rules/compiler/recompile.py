@@ -10,10 +10,11 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="recompile",
+    topic="recompiling",
     meaning="A value or shape that the compiled code assumed has changed, so Dynamo compiled the function again.",
-    evidence="Dynamo's log, with the guard that failed. It has a cost only when it happens inside the timed steps. "
-    "One that happens once, before them, is only a note.",
-    fix="Keep what the guard checks the same from call to call. The finding's own fix depends on the guard.",
+    evidence="Dynamo logs the guard that failed. A recompile has a cost only when it happens inside the timed steps. "
+    "A single recompile before the timed steps is only a note.",
+    fix="Keep what the guard checks the same from call to call. The report gives the fix for the guard that failed.",
     needs_to_rule_out=(needs.probe(Probe.RECOMPILES),),
     explains=Effect.HOST_TIME | Effect.UNEVEN_STEPS | Effect.COMPILING,
     trials=(

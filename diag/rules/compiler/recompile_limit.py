@@ -7,9 +7,10 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="recompile-limit",
+    topic="a function that hit the recompile limit",
     meaning="A function was compiled so many times that Dynamo gave up. Calls that fit no earlier variant run eagerly, "
     "with no further warning.",
-    evidence="Dynamo's own test of the limit, with the last guard that failed.",
+    evidence="Dynamo's own check reports that the limit is reached, and names the last guard that failed.",
     fix="Remove the cause of the recompiles. If the variants are few and wanted, raise "
     "torch._dynamo.config.recompile_limit.",
     needs_to_rule_out=(needs.probe(Probe.LIMIT_AND_FALLBACKS),),
@@ -28,5 +29,8 @@ def find(data: RunData) -> Verdicts:
         cause, fix = cause_and_fix([signal], is_repeated=True)
         message = f"{signal.subject}() hit the recompile limit, and new variants now run eagerly."
         yield RULE.finding(
-            f"{message} Last cause: {signal.text}.", signal.at, fix=fix and f"{fix} {_RAISE_IT}", cause=cause
+            f"{message} The last recompile had this cause: {signal.text}.",
+            signal.at,
+            fix=fix and f"{fix} {_RAISE_IT}",
+            cause=cause,
         )

@@ -6,8 +6,9 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="thunder-split",
+    topic="a graph that Thunder had to split",
     meaning="thunderfx split a graph around operators that Thunder does not support. Each piece has its own prologue.",
-    evidence="The split reasons that thunderfx keeps.",
+    evidence="thunderfx records each split and its reason.",
     fix="Replace the operator with one that Thunder supports, or move it to the start or end of the model.",
     needs_to_rule_out=(needs.probe(Probe.THUNDER_SPLITS),),
 )

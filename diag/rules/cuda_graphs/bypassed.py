@@ -5,8 +5,9 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-bypassed",
+    topic="running the model without its CUDA graphs",
     meaning="The script has captured its model in CUDA graphs of its own, and then calls the model without them.",
-    evidence="Under `diag run`, more eager calls of that model than replays, counted from the first replay on. The "
+    evidence="Under `diag run`, the model has more eager calls than replays, counted from the first replay on. The "
     "cost is the GPU's idle time in steps that replay nothing.",
     fix="Capture a graph for that shape too, or pad the input to one that has a graph.",
     needs_to_rule_out=(needs.probe(Probe.GRAPH_CAPTURES),),
@@ -21,7 +22,11 @@ def find(data: RunData) -> Verdicts:
         return
     has_graph, is_timed = own.eager_shape in own.captured_shapes, data.run.step and not data.run.simulated
     captured = ", ".join(map(str, sorted(own.captured_shapes)[-_MAX_SHAPES:]))
-    why = "" if has_graph else f" Its input of shape {own.eager_shape} has no graph: the largest are for {captured}."
+    why = (
+        ""
+        if has_graph
+        else f" Its input of shape {own.eager_shape} has no CUDA graph. The largest captured shapes are {captured}."
+    )
     yield RULE.finding(
         f"The model ran eagerly in {own.eager_calls} of {own.eager_calls + own.replays} steps.{why}",
         own.eager_at,

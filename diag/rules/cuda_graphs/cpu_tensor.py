@@ -5,9 +5,10 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-cpu-tensor",
+    topic="a CPU tensor that prevents a CUDA graph",
     meaning="Compiled code works on a CPU tensor, which no CUDA graph can hold. The graph is split or skipped.",
-    evidence="torch's skip or partition on a GPU, real or simulated. Predicted only where the line names the CPU "
-    "outright, or makes a tensor with no device and then moves it.",
+    evidence="On a real or simulated GPU, torch reports that it skipped or partitioned the graph. Without one, diag "
+    "predicts it only where the line names the CPU, or makes a tensor with no device and then moves it.",
     fix="Keep the tensor on the GPU, or move that work out of the compiled code.",
     needs_to_rule_out=(graphs_really_run,),
 )

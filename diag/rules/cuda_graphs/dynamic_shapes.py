@@ -6,8 +6,9 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-dynamic-shapes",
+    topic="recording a CUDA graph for each shape",
     meaning="Each distinct input shape needs its own warm-up, recording and memory.",
-    evidence="More than eight distinct shapes in one compiled region.",
+    evidence="One compiled region is called with more than eight distinct shapes.",
     fix="Pad or bucket the inputs to a few sizes.",
     needs_to_rule_out=(graph_evidence,),
     trials=(Trial("static-cache", suits=generates_with_transformers),),

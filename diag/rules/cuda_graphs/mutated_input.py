@@ -5,9 +5,11 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-mutated-input",
+    topic="an in-place change that prevents a CUDA graph",
     meaning="Compiled code changes one of its inputs in place. A graph would change only its own copy, so torch does "
     "not use one. Parameters and buffers are exempt.",
-    evidence="torch's skip message on a GPU. Predicted from the traced graph's mutated inputs.",
+    evidence="On a GPU, torch reports that it skipped the graph. Without one, diag predicts it from the inputs that "
+    "the traced graph changes.",
     fix="Use the out-of-place form, or register the tensor as a buffer, or mark it with "
     "torch._dynamo.mark_static_address.",
     needs_to_rule_out=(graph_evidence,),

@@ -15,10 +15,11 @@ from diag.units import count
 
 RULE = Rule(
     code="cudagraph-partial",
+    topic="launching kernels outside the CUDA graphs",
     meaning="Only some of the step's kernels run inside CUDA graphs. The rest are launched one by one.",
-    evidence="Over 10% of kernels outside graphs, the copies of a graph's inputs aside, or a region that torch "
-    "partitioned. The cost is the idle time before those kernels.",
-    fix="Capture the rest of the step too, such as the loss and the optimizer.",
+    evidence="Over 10% of the kernels run outside graphs, not counting the copies of a graph's inputs, or torch "
+    "partitioned a region. The cost is the idle time before those kernels.",
+    fix="Capture the rest of the step in a CUDA graph too, such as the loss and the optimizer.",
     needs_to_rule_out=(or_cuda_trace(graphs_really_run),),
 )
 

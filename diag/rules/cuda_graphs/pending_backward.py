@@ -5,9 +5,11 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-pending-backward",
+    topic="a CUDA graph that never replays",
     meaning="The forward pass runs with gradients on and no backward follows. While an earlier output is alive, torch "
     "cannot reuse the graph's memory, so it never replays. eval() alone does not prevent this.",
-    evidence="torch's graph manager on a GPU. Predicted from a step that leaves outputs waiting for a backward pass.",
+    evidence="On a GPU, diag watches torch's graph manager. Without one, it predicts this from a step that leaves "
+    "outputs waiting for a backward pass.",
     fix="Run inference under torch.no_grad(), or call torch.compiler.cudagraph_mark_step_begin() before each step.",
     needs_to_rule_out=(graph_evidence,),
     trials=(Trial("no-grad"), Trial("mark-step", suits=lambda run, finding: run.accelerator == "cuda")),

@@ -9,10 +9,11 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cudagraph-rerecord",
+    topic="recording CUDA graphs again",
     meaning="A graph is recorded again when it should replay. When a parameter's address changes, torch does this "
     "without a warning and without a limit.",
-    evidence="torch's graph manager on a GPU, or recordings in several steps of a trace. Predicted from parameter and "
-    "buffer addresses that change between steps.",
+    evidence="On a GPU, diag watches torch's graph manager, and in a trace it finds recordings in several steps. "
+    "Without a GPU, it predicts this from parameter and buffer addresses that change between steps.",
     fix="Update parameters and buffers in place, with copy_(), and keep the order of calls the same.",
     needs_to_rule_out=(or_cuda_trace(graph_evidence),),
 )

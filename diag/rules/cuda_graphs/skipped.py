@@ -10,8 +10,9 @@ from diag.units import plural
 
 RULE = Rule(
     code="cudagraph-skipped",
+    topic="running without a CUDA graph",
     meaning="A compiled region runs without a CUDA graph, for a reason that has no code of its own.",
-    evidence="torch's skip message, or steady calls that reach no graph.",
+    evidence="torch reports that it skipped the graph, or calls after warm-up replay no graph.",
     fix="Undo the setting or construct that the message names. TORCH_LOGS=cudagraphs prints more.",
     needs_to_rule_out=(graphs_really_run,),
 )
@@ -23,5 +24,7 @@ def find(data: RunData) -> Verdicts:
     for region in [] if miss_signals(data) else data.evidence.graphs.graph_calls:
         if missed := sum(calls for state, calls in region.steady_calls.items() if state != "replay"):
             why = "; ".join(region.reasons) or "torch gave no reason"
-            message = f"{plural(missed, 'steady call')} of region {region.region} replayed no CUDA graph ({why})."
+            message = (
+                f"{plural(missed, 'call')} of region {region.region} after warm-up replayed no CUDA graph ({why})."
+            )
             yield RULE.finding(message, region.at, per_step=missed / max(data.evidence.graphs.observed_steps, 1))

@@ -123,8 +123,8 @@ LOADING = Activity(
 )
 PLAIN_PYTHON = Activity(
     "python",
-    "runs Python or NumPy code, and no operator",
-    "Do that work once, in a cheaper way, in a DataLoader's workers, or with tensor operators.",
+    "runs Python or NumPy code rather than torch operators",
+    "Compute it once and keep the result, or rewrite it with tensor operators, or move it to a DataLoader's workers.",
 )
 PYTHON_LOOP = Activity(
     "python-loop",

@@ -5,10 +5,11 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="cpu-contention",
+    topic="competing for the CPU",
     meaning="The process was ready to run and had no core, or another of its threads held it up. That time shows as "
     "Python, or as a CPU's kernel time.",
-    evidence="Linux's count of the main thread's time in the run queue, where it is over 20% of the timed steps. Or as "
-    "much time asleep, while another thread runs the user's code for over 40% and the GIL is as often taken.",
+    evidence="By Linux's count, the main thread waits in the run queue for over 20% of the timed steps. Or it sleeps "
+    "for that long, while another thread runs your code and holds the GIL for over 40% of the time.",
     fix="Stop other work on the machine, or give this process cores of its own, and measure again.",
     needs=(needs.host_log,),
     explains=Effect.ALL_HOST_TIME | Effect.WRONG_TIMING,
@@ -34,7 +35,9 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(share)
     if share > WAITING_SHARE and log.runnable_us > LEAST_US and (data.evidence.on_gpu or not is_oversubscribed(log)):
         workers = sum(loader.workers for loader in log.loaders)
-        message = f"The process waited for a core for {share:.0%} of the timed steps, so host times here are too long."
+        message = (
+            f"The process waited for a core for {share:.0%} of the timed steps, so the host times here are too high."
+        )
         if data.run.simulated:  # this machine only stands in for the one that matters
             yield Note(message)
             return

@@ -11,9 +11,10 @@ from diag.trace.names import OPERATOR_ROLES, OpKind, Role
 
 RULE = Rule(
     code="debug-mode",
+    topic="a debugging setting",
     meaning="A setting that is meant for debugging is on, and slows every step.",
-    evidence="The process's own state in a live run. In a trace: a check for NaN in most backward nodes, launches that "
-    "return only when their kernels end, or a driver allocation for every few kernels.",
+    evidence="In a live run, diag reads the process's settings. In a trace, it finds a check for NaN in most backward "
+    "nodes, launches that return only when their kernels end, or a driver allocation for every few kernels.",
     fix="Turn it off, except while you look for a bug.",
     needs_to_rule_out=(needs.host_log,),
     explains=Effect.ALL_HOST_TIME,

@@ -6,8 +6,9 @@ from diag.units import duration
 
 RULE = Rule(
     code="gc-pause",
+    topic="garbage collection",
     meaning="Python's garbage collector starts by itself, and stops the step while it walks the live objects.",
-    evidence="The collector's own callbacks, where its runs take over 5% of the timed steps' time, and 5 ms in all.",
+    evidence="By the collector's own callbacks, it takes over 5% of the timed steps' time, and over 5 ms in all.",
     fix="Call gc.freeze() once the model and the data are loaded, and raise gc.set_threshold(). "
     "Or call gc.disable(), and collect at a time of your choosing.",
     needs=(needs.host_log,),

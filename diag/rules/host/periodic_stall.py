@@ -13,11 +13,12 @@ from diag.units import duration, plural
 
 RULE = Rule(
     code="periodic-stall",
+    topic="a stall that comes in some steps",
     meaning="Some steps take far longer than the typical one, so the mean is above the median.",
-    evidence="Timed steps of over twice the median, which add over 10% to the mean, and where the script was while "
-    "they ran. One pause of under 50 ms may be the machine's, and so may several in a line that fills much of every "
-    "step. Or evaluation passes that recur, and take over a third of the time. Work that comes less often than "
-    "--timed steps can be missed.",
+    evidence="Timed steps that take over twice the median add over 10% to the mean, and diag samples where the script "
+    "is during them. A single pause of under 50 ms does not count, since the machine may have caused it. Nor do "
+    "several such pauses in a line that fills much of every step. Evaluation passes count if they recur and take over "
+    "a third of the time. diag can miss work that comes less often than once in --timed steps.",
     fix="Do that work less often, or in the background.",
     needs=(needs.each_steps_time,),
     explains=Effect.UNEVEN_STEPS,
@@ -26,7 +27,7 @@ STALL_SHARE, EVALUATION_SHARE = 0.1, 1 / 3  # some evaluation is wanted, so it m
 SLOWER_THAN_TRACED = 2  # a shared machine's pace can change by nearly this much
 _LOADER = re.compile(r"data/dataloader\.py:")
 _RESTART = re.compile(r"dataloader\.py:(__init__|_shutdown_workers|_get_iterator|__del__)")
-_RUNS_LONG = Activity("other", "runs long", RULE.fix)
+_RUNS_LONG = Activity("other", "takes far longer than usual", RULE.fix)
 _WORKERS_RESTART = Activity(
     "workers-restart", "the DataLoader's workers start again", "Pass persistent_workers=True to the DataLoader."
 )

@@ -22,16 +22,17 @@ from diag.units import count, duration, kernel_label
 
 RULE = Rule(
     code="slow-line",
-    meaning="One line, or one recurring gap, holds much of the host's time.",
-    evidence="Host time of one line, apart from the layers, loader, backward pass and optimizer that it calls, that "
-    "delays the step by over 15% and 0.3 ms, or half that for a loop of small operators, which counts with its "
-    "backward pass. Without stacks, long gaps before the same kernel.",
-    fix="Record with stacks, or run the script under `diag run`, to see the line.",
+    topic="slow host code",
+    meaning="One line of your code, or one gap that recurs between kernels, takes much of the host's time.",
+    evidence="A line's own host time delays the step by over 15% and over 0.3 ms. That leaves out the layers, loader, "
+    "backward pass and optimizer that it calls. A loop of small operators needs half as much, and counts with its "
+    "backward pass. In a trace without stacks, diag looks for long gaps before the same kernel.",
+    fix="To see the line, record the trace with with_stack=True, or run the script under `diag run`.",
     needs=(needs.host_times,),
     explains=Effect.HOST_TIME,
 )
 _SAMPLED_SHARE = 0.25  # of the step; there may be as few as ten samples
-_WHEN_FIXED = "All of that line's host time goes. On a CPU the rest may speed up too, by an amount that is unknown."
+_WHEN_FIXED = "All of that line's host time disappears. On a CPU the rest of the step may speed up too."
 
 
 def find(data: RunData) -> Verdicts:
@@ -56,7 +57,7 @@ def find(data: RunData) -> Verdicts:
     if data.steps.view.is_asynchronous and not data.run.has(RULE.code):
         yield from _gaps(data.steps, least_us(data))
     if data.evidence.is_live:
-        raise Blind("diag got no step with stacks, and so could not follow the lines")
+        raise Blind("diag recorded no step with stacks, which it needs to time your lines")
     if not data.steps.view.is_asynchronous:
         raise Blind("the trace has no stacks with your own code in them (with_stack=True records those)")
 
@@ -100,7 +101,7 @@ def _sampled(data: RunData, log: HostLog) -> Verdicts:
         activity = (known_activity(samples) if samples else None) or activities.PLAIN_PYTHON
         at = data.location_of(call.node)
         yield RULE.finding(
-            f"This line {activity.doing}, for about {call.us / data.step.wall_us:.0%} of the step, going by samples.",
+            f"This line {activity.doing}, for about {call.us / data.step.wall_us:.0%} of the step, by stack samples.",
             replace(at, source=samples[0].at.source) if samples else at,
             cost_us=call.us,
             fix=activity.fix,
@@ -110,11 +111,11 @@ def _sampled(data: RunData, log: HostLog) -> Verdicts:
 
 def _gaps(steps: Steps, least_us: float) -> Verdicts:
     for gaps in recurring_gaps(steps, least_us):
-        each = f"{count(gaps.per_step)} gaps of about" if gaps.per_step > 1 else "A gap of"
+        each = f"{count(gaps.per_step)} gaps of about" if gaps.per_step > 1 else "a gap of"
         inside = f" The host is in {gaps.inside}." if gaps.inside else ""
         yield RULE.finding(
-            f"{each} {duration(gaps.each_us)} in each step, after {kernel_label(gaps.after)} and before "
-            f"{kernel_label(gaps.before)}.{inside}",
+            f"In each step, host code leaves the GPU idle for {each} {duration(gaps.each_us)}, after "
+            f"{kernel_label(gaps.after, 40)} and before {kernel_label(gaps.before, 40)}.{inside}",
             cost_us=gaps.us,
             per_step=gaps.per_step,
             cause="recurring-gap",

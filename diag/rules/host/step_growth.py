@@ -17,10 +17,11 @@ from diag.units import count, duration, size
 
 RULE = Rule(
     code="step-growth",
+    topic="work that grows with every step",
     meaning="Something grows from step to step, so the loop gets slower or runs out of memory.",
-    evidence="Counts that rise in every step: of backward nodes, hooks, or the size of the model's input. Or tensors "
-    "that outlive the next step, while the process's memory rises to match. Or times that rise in each quarter of the "
-    "timed steps, by half in all, and stay up in the traced ones.",
+    evidence="The number of backward nodes or hooks, or the size of the model's input, rises in every step. Or tensors "
+    "outlive the next step, while the process's memory rises to match. Or the step time rises in each quarter of the "
+    "timed steps, by half in all, and stays high in the traced steps.",
     fix="Detach what is carried from one step to the next, as in state = state.detach().",
     needs=(needs.steps,),
     needs_to_rule_out=(needs.host_log,),
@@ -118,7 +119,7 @@ def _seen_while_timing(data: RunData, log: HostLog, graph_grows: bool) -> Verdic
         kept_bytes, line = kept_across_steps(data.stacks)
         if kept_bytes >= LEAST_LEAK_BYTES and log.added_bytes > kept_bytes * steps / 2:
             yield RULE.finding(
-                f"Memory grows by {size(kept_bytes)} in each step. This line makes most of what is kept.",
+                f"Memory grows by {size(kept_bytes)} in each step. This line allocates most of what is kept.",
                 data.location(line),
                 fix=_KEEP_NUMBERS + (", or .detach() what you must keep." if _holds_a_graph(data.stacks) else _CLONE),
                 cause="memory",
@@ -142,6 +143,6 @@ def _slowing(data: RunData, log: HostLog) -> Verdicts:
             f"The steps keep getting slower: from {duration(medians[0])} to {duration(medians[-1])} within "
             f"{len(log.steps_us)} steps. diag did not find what grows.",
             cost_us=float(np.median(log.steps_us) - medians[0]),
-            fix="Look for a list, a file or a tensor that each step adds to and then goes through whole.",
+            fix="Look for a list, a file or a tensor that each step adds to and then reads in full.",
             cause="time",
         )

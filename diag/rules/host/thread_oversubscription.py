@@ -8,9 +8,10 @@ from diag.units import plural
 
 RULE = Rule(
     code="thread-oversubscription",
+    topic="running more threads than cores",
     meaning="torch runs more threads than the process has cores, so they wait for each other in every operator.",
-    evidence="On a CPU, torch's thread count against the cores that affinity, the container's quota and the other "
-    "ranks on the machine leave.",
+    evidence="On a CPU, torch's thread count is above the number of cores that the process can use, given its "
+    "affinity, the container's quota and the other ranks on the machine.",
     fix="Set OMP_NUM_THREADS, or call torch.set_num_threads(), with the number of cores.",
     needs=(needs.host_log,),
     explains=Effect.ALL_HOST_TIME,

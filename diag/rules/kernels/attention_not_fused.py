@@ -15,8 +15,9 @@ from diag.units import duration
 
 RULE = Rule(
     code="attention-not-fused",
+    topic="attention that is not fused",
     meaning="Attention runs as a matrix product, a softmax and another product, and stores the whole score matrix.",
-    evidence="That sequence, taking over 5% of the step. The cost is the time between the two products.",
+    evidence="That sequence takes over 5% of the step. The cost is the time between the two products.",
     fix='Use torch.nn.functional.scaled_dot_product_attention, or attn_implementation="sdpa" in transformers.',
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),
@@ -59,7 +60,7 @@ def find(data: RunData) -> Verdicts:
             yield Note("scaled_dot_product_attention runs unfused here, as it does on a CPU whenever dropout is on.")
             return
         yield RULE.finding(
-            f"Attention runs as separate products and a softmax, which take {duration(total_us)} per step.",
+            f"Attention runs as separate matrix products and a softmax, which take {duration(total_us)} per step.",
             data.commonest_line(middles) if view.timeline.has_operators else None,
             cost_us=steps.device_us(between & running),
             per_step=steps.per_step(len(middles)),

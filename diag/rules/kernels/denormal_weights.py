@@ -8,6 +8,7 @@ from diag.units import duration
 
 RULE = Rule(
     code="denormal-weights",
+    topic="arithmetic on denormal weights",
     meaning="Some weights are so near zero that products with them are denormal, which many CPUs compute slowly.",
     evidence="On a CPU, a product with a sample of a weight takes over 1.5 times as long as with its tiny values "
     "zeroed, and the products that take a tensor of that shape fill over 15% of the step. "

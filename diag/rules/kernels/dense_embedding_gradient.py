@@ -16,11 +16,12 @@ from diag.units import duration
 
 RULE = Rule(
     code="dense-embedding-gradient",
+    topic="an embedding's dense gradient",
     meaning="A step looks up a few rows of a large embedding, and backward fills a gradient for all of them.",
     evidence="At most 5% of the rows are looked up, and that gradient takes over 10% of the step. The optimizer's work "
     "on it comes on top.",
-    fix="Make the embedding with sparse=True. That needs SGD, Adagrad or SparseAdam for it, and weights that no other "
-    "layer shares.",
+    fix="Create the embedding with sparse=True. Its optimizer must then be SGD, Adagrad or SparseAdam, and no other "
+    "layer may share its weights.",
     needs=(needs.kernel_times, needs.operators),
 )
 ROWS_SHARE, GRADIENT_SHARE = 0.05, 0.1  # a sparse gradient costs more for each row that it has

@@ -7,7 +7,8 @@ from diag.units import duration
 
 RULE = Rule(
     code="emulated-dtype",
-    meaning="Products run in 16 bits on a CPU that has no instructions for them, which is slower than float32.",
+    topic="16-bit arithmetic that this CPU emulates",
+    meaning="Matrix products run in 16 bits on a CPU that has no instructions for them, which is slower than float32.",
     evidence="Such products take over 20% of the step, and this CPU's measured peak for them is under half of "
     "float32's.",
     fix="On this CPU, keep the model in float32.",
@@ -33,7 +34,8 @@ def find(data: RunData) -> Verdicts:
         ratio = min(ratio, peaks["float32"] * spent_us / 1e6 / flops) if flops else 0  # a busy moment can spoil a peak
         if ratio > SLOWER_BY and spent_us > PRODUCT_SHARE * data.step.wall_us:
             yield RULE.finding(
-                f"Products run in {dtype} for {duration(spent_us)}. This CPU is {ratio:.0f} times as fast in float32.",
+                f"Matrix products run in {dtype} for {duration(spent_us)}. "
+                f"This CPU is {ratio:.0f} times as fast in float32.",
                 data.costliest_line(np.concatenate([group.events for group in products])),
                 cost_us=spent_us * (1 - 1 / ratio),
                 cause=dtype,

@@ -7,6 +7,7 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="excess-padding",
+    topic="computing on padding",
     meaning="Batches of tokens are padded far beyond their longest sequence, and the model computes on the padding.",
     evidence="In the warm-up steps of `diag run`, sequences of different lengths leave over 40% of each batch's "
     "columns to padding alone. The cost takes the model's time to be in proportion to the width.",

@@ -10,8 +10,9 @@ from diag.units import duration, size
 
 RULE = Rule(
     code="exposed-copy",
+    topic="copies that no computation overlaps",
     meaning="The device copies data while no kernel runs. Pinned memory makes a copy faster, and does not hide it.",
-    evidence="Copies of one direction, other than pageable ones, that run alone for over 10% of the step.",
+    evidence="Copies in one direction, other than pageable ones, run alone for over 10% of the step.",
     fix="Copy the next batch on a second stream, with non_blocking=True, while this one computes. "
     "Or send less, such as uint8 images that the GPU converts.",
     needs=(needs.kernel_times, needs.gpu),

@@ -14,9 +14,10 @@ from diag.units import duration
 
 RULE = Rule(
     code="float32-compute",
+    topic="computing in 32 bits instead of 16",
     meaning="Matrix products, convolutions or attention run in float32 or TF32. A GPU's tensor cores are far faster in "
     "16 bits.",
-    evidence="Such operators, by their inputs' dtype or their kernels' names, that take over 20% of the step.",
+    evidence="Such operators take over 20% of the step. diag knows them by their inputs' dtype or their kernels' names.",
     fix='Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), and check the outputs. '
     "`--backends eager,autocast` does both.",
     needs=(needs.kernel_times, needs.cuda),
@@ -51,8 +52,8 @@ def find(data: RunData) -> Verdicts:
     yield Remedy("autocast", "Compute in 16 bits", assumes, saves_us=(least_us, most_us))
     has_bfloat16 = (device.compute_major or _FIRST_BFLOAT16) >= _FIRST_BFLOAT16
     yield RULE.finding(
-        f"Products, convolutions and attention run in {'TF32' if is_tf32 else 'float32'} for {duration(spent_us)}, "
-        f"{spent_us / steps.wall_us:.0%} of the step.",
+        f"Matrix products, convolutions and attention run in {'TF32' if is_tf32 else 'float32'} for "
+        f"{duration(spent_us)}, {spent_us / steps.wall_us:.0%} of the step.",
         at,
         cost_us=spent_us * (1 - 1 / most),
         fix=None if has_bfloat16 else _FLOAT16_FIX,

@@ -11,8 +11,9 @@ from diag.units import duration
 
 RULE = Rule(
     code="float64-compute",
+    topic="computing in float64 instead of float32",
     meaning="Kernels run in float64, with twice the bytes of float32, and on many GPUs 32 times the time or more.",
-    evidence="Operators with float64 inputs, or else kernels with such names, where they take over 20% of the step.",
+    evidence="Operators with float64 inputs, or kernels that are named for float64, take over 20% of the step.",
     fix="Unless you need the precision, convert with .float(). Arrays from NumPy are float64 by default.",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),

@@ -14,8 +14,9 @@ from diag.units import duration
 
 RULE = Rule(
     code="growing-copy",
+    topic="copying a growing tensor",
     meaning="torch.cat adds a little to a large tensor again and again, and copies all of it each time.",
-    evidence="Concatenations whose result is the large input of a later one, where they take over 5% of the step.",
+    evidence="Concatenations whose result is the large input of a later one take over 5% of the step.",
     fix="Allocate the tensor once at its full size, and write into a slice. In transformers, use a static cache.",
     needs=(needs.kernel_times, needs.shapes),
 )

@@ -11,9 +11,10 @@ from diag.units import duration
 
 RULE = Rule(
     code="layout-copies",
+    topic="changing tensors' memory layout",
     meaning="Tensors are copied only to change their order in memory.",
-    evidence="Transposes around convolutions that take over 8% of the kernels' time and 2% of the step, or copies "
-    "inside contiguous() and reshape() that take over 15% of the step.",
+    evidence="Transposes around convolutions take over 8% of the kernels' time and 2% of the step, or copies "
+    "inside contiguous() and reshape() take over 15% of the step.",
     fix="Convert the model and its inputs with .to(memory_format=torch.channels_last). "
     "`--backends eager,channels-last` tries it.",
     needs=(needs.kernel_times,),

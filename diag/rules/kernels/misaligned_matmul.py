@@ -13,10 +13,11 @@ from diag.units import duration
 
 RULE = Rule(
     code="misaligned-matmul",
-    meaning="A 16-bit matrix product's inner or last dimension is no multiple of 8, so it gets a slow kernel.",
-    evidence="Such products, or kernels that are named for that alignment, where they take over 5% of the step.",
+    topic="misaligned matrix products",
+    meaning="A 16-bit matrix product's inner or last dimension is not a multiple of 8, so it gets a slow kernel.",
+    evidence="Such products, or kernels that are named for that alignment, take over 5% of the step.",
     fix="Pad the odd dimension, such as a vocabulary or a sequence, to a multiple of 64. "
-    "With record_shapes=True diag names it.",
+    "If you record the trace with record_shapes=True, diag names the dimension.",
     needs=(needs.kernel_times, needs.cuda),
     needs_to_rule_out=(needs.kernel_names,),
 )
@@ -35,7 +36,7 @@ def find(data: RunData) -> Verdicts:
         groups = [group for group in groups if _odd_size(group) == size]
         spent_us = sum(group.kernel_us for group in groups)
         at = data.costliest_line(np.concatenate([group.events for group in groups]))
-        message = f"A dimension of {size} is no multiple of {ALIGNMENT}, and its matrix products run"
+        message = f"A dimension of {size} is not a multiple of {ALIGNMENT}, and its matrix products run"
         fix = f"Pad it from {size} to {_padded(size, BEST_ALIGNMENT)}, or at least to {_padded(size, ALIGNMENT)}."
     yield Magnitude(spent_us)
     if spent_us > MISALIGNED_SHARE * steps.wall_us:

@@ -16,9 +16,10 @@ from diag.units import duration, size
 
 RULE = Rule(
     code="recomputation",
+    topic="recomputing activations",
     meaning="Activation checkpointing runs parts of the forward pass again during backward, to save memory.",
-    evidence="Forward operators of two or more kinds inside backward, with over 5% of the kernels' time.",
-    fix="If the memory is not needed, checkpoint fewer layers or none.",
+    evidence="Forward operators of two or more kinds run inside the backward pass, for over 5% of the kernels' time.",
+    fix="If you have memory to spare, apply activation checkpointing to fewer layers, or to none.",
     needs=(needs.kernel_times, needs.operators),
 )
 RECOMPUTED_SHARE = 0.05  # less is not worth the memory that it would take

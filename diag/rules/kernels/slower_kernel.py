@@ -7,9 +7,10 @@ from diag.units import duration, kernel_label
 
 RULE = Rule(
     code="slower-kernel",
+    topic="slower kernels",
     meaning="The same kernel, or the kernels together, take longer than in the baseline.",
-    evidence="A kernel that takes over 25% longer a call and adds over 5% to a slower step; or else their total.",
-    fix="Compare shapes, dtypes and memory layout on both sides. For generated kernels, try max-autotune.",
+    evidence="In a slower step, one kernel takes over 25% longer per call and adds over 5%, or the kernels together do.",
+    fix="Compare shapes, dtypes and memory layout in both runs. For generated kernels, try max-autotune.",
     needs=(needs.other_runs,),
 )
 SLOWER_BY = 1.25  # well beyond a kernel's own variation between runs
@@ -38,7 +39,7 @@ def slower_kernels(comparison: Comparison) -> Iterator[Finding]:
     if not slower and comparison.kernels:
         # A kernel that only changed its name shows as one rise and one fall.
         largest = ", ".join(
-            f"{kernel_label(change.name)} {duration(change.candidate_us - change.baseline_us, signed=True)}"
+            f"{kernel_label(change.name, 40)} {duration(change.candidate_us - change.baseline_us, signed=True)}"
             for change in comparison.kernels[:3]
         )
         message = f"Kernels take {duration(added_us)} longer than in {comparison.baseline}. Largest changes: {largest}."

@@ -8,8 +8,9 @@ from diag.units import duration
 
 RULE = Rule(
     code="tf32-off",
+    topic="matrix products that run without tensor cores",
     meaning="float32 matrix products run without tensor cores on a GPU that has TF32.",
-    evidence="Plain float32 GEMM kernels that take over 10% of the step, on NVIDIA compute capability 8 or later.",
+    evidence="Plain float32 GEMM kernels take over 10% of the step, on NVIDIA compute capability 8 or later.",
     fix='Call torch.set_float32_matmul_precision("high"), which costs some precision, or use bfloat16.',
     needs=(needs.kernel_times, needs.cuda),
     needs_to_rule_out=(needs.kernel_names,),

@@ -16,17 +16,18 @@ from diag.units import count, duration
 
 RULE = Rule(
     code="unfused-elementwise",
+    topic="elementwise kernels that are not fused",
     meaning="Elementwise kernels run one after another, and each reads and writes the whole tensor.",
-    evidence="Runs of three or more such kernels, long enough to be limited by memory, that take over 25% of the step.",
-    fix="Compile that code with torch.compile, which fuses each run into one kernel.",
+    evidence="Sequences of three or more such kernels, each long enough to be limited by memory, take over 25% of the step.",
+    fix="Compile that code with torch.compile, which fuses each such sequence into one kernel.",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),
 )
 CHAIN_SHARE = 0.25  # every eager model has some such runs
 MIN_CHAIN = 3  # two in a row, such as a residual and an activation, are usual
 MIN_KERNEL_NS, MIN_CPU_KERNEL_NS = 8_000, 50_000  # shorter ones cost their launch, which host-bound covers
-_REST_FIX = "They run outside the compiled code. Compile this part of the step too."
-_OPTIMIZER_FIX = "Make the optimizer with fused=True."
+_REST_FIX = "These kernels run outside the compiled code. Compile this part of the step too."
+_OPTIMIZER_FIX = "Create the optimizer with fused=True."
 
 
 def find(data: RunData) -> Verdicts:

@@ -14,8 +14,9 @@ from diag.units import duration, size
 
 RULE = Rule(
     code="exposed-communication",
+    topic="communication that no computation overlaps",
     meaning="Collectives run while no compute kernel does. That time is transfer, or waiting for a later rank.",
-    evidence="Such time, where it is over 15% of the step. Only several ranks' traces can tell the two apart.",
+    evidence="Such time is over 15% of the step. Only several ranks' traces can tell transfer from waiting.",
     fix="Overlap the collectives with computation, or give each rank more work between them.",
     needs=(needs.kernel_times,),
 )
@@ -37,12 +38,15 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(step.communication_us)
     if step.communication_us <= EXPOSED_SHARE * step.wall_us:
         return
-    message, fix = f"Collectives run alone for {step.communication_us / step.wall_us:.0%} of the step.", None
+    message = (
+        f"Collectives run with no computation beside them for {step.communication_us / step.wall_us:.0%} of the step."
+    )
+    fix = None
     at = data.kernels_named(names.COLLECTIVE_KERNEL)[1]
     if data.run.collectives:
         worst = data.run.collectives[0]
         amount = f" of {size(worst.bytes)}" if worst.bytes else ""
-        message += f" Most of that is {worst.name}{amount}: {duration(worst.exposed_us)}."
+        message += f" Most of that is {worst.name}{amount} ({duration(worst.exposed_us)})."
         trains = any(name.startswith((names.BACKWARD_PREFIX, "Optimizer.")) for name in steps.view.timeline.names)
         fix = _FIXES.get((worst.name, trains)) if steps.view.timeline.has_operators else None
         if trains and worst.name == "all_reduce" and steps.view.timeline.has_operators:

@@ -7,8 +7,8 @@ from diag.rules.rule import Blind, Role, Rule
 RULE = Rule(
     code="missing-ranks",
     meaning="Some ranks of the job have no trace here, and the rank that the others wait for may be one of them.",
-    evidence="The world size that the traces record, beside the ranks that could be read.",
-    fix="Add the other ranks' traces. If only some ranks profile, let them all.",
+    evidence="The world size that the traces record is larger than the number of ranks that diag could read.",
+    fix="Add the other ranks' traces. If only some ranks run the profiler, turn it on for all of them.",
     role=Role.REMARK,
     needs=(needs.other_runs,),
 )
@@ -23,7 +23,7 @@ def missing_ranks(runs: list[Run]) -> Finding | None:
     if not absent:
         return None
     which = f"Rank {absent[0]} is" if len(absent) == 1 else f"Ranks {_in_spans(absent)} are"
-    return RULE.finding(f"{which} missing, of a world of {world}.")
+    return RULE.finding(f"{which} missing, of the job's {world} ranks.")
 
 
 def _in_spans(ranks: list[int]) -> str:

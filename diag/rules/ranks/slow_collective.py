@@ -10,11 +10,12 @@ from diag.units import duration, size
 
 RULE = Rule(
     code="slow-collective",
+    topic="slow collectives",
     meaning="Large collectives move data more slowly than PCIe or a 100 Gbit network would.",
     evidence="Of the collectives of 4 MB or more, even the fastest has under 8 GB/s of bus bandwidth, and they run "
     "alone for over 5% of the step. A rank that is late for every one looks the same.",
     fix="Run with NCCL_DEBUG=INFO and check the transport: sockets in place of InfiniBand, or peer-to-peer turned "
-    "off. Compare with nccl-tests. Give diag every rank's trace to rule out a late one.",
+    "off. Compare with nccl-tests. Give diag every rank's trace to rule out a late rank.",
     needs=(needs.kernel_times,),
 )
 LARGE_BYTES = 4_000_000  # smaller ones are limited by latency
@@ -37,7 +38,7 @@ def find(data: RunData) -> Verdicts:
     if best < SLOW_BYTES_PER_S and spent_us > EXPOSED_SHARE * steps.wall_us:
         yield RULE.finding(
             f"Large collectives take {duration(spent_us)} per step, and the fastest reaches {size(best)}/s. "
-            "The link is slow, or another rank is late for every one.",
+            "The link is slow, or another rank is late for every collective.",
             data.kernels_named(names.COLLECTIVE_KERNEL)[1],
             cost_us=spent_us * (1 - best / SLOW_BYTES_PER_S),
         )

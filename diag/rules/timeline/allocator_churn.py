@@ -11,8 +11,9 @@ from diag.units import count
 
 RULE = Rule(
     code="allocator-churn",
+    topic="allocating and freeing GPU memory",
     meaning="Steady steps ask the driver for memory and give it back, which is slow and waits for the GPU.",
-    evidence="Both allocations and frees in most steps, taking over 1% of the step. On a simulated GPU "
+    evidence="Most steps both allocate and free memory, and that takes over 1% of the step. On a simulated GPU "
     "they are only counted.",
     fix="Remove calls to torch.cuda.empty_cache(). If memory is tight, set "
     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
@@ -20,7 +21,7 @@ RULE = Rule(
     explains=Effect.HOST_TIME,
 )
 CHURN_SHARE = 0.01  # low, since a steady step needs none
-_UNCACHED_FIX = "Turn the caching allocator back on, as debug-mode says."
+_UNCACHED_FIX = "Turn the caching allocator back on, as the debug-mode finding describes."
 
 
 def find(data: RunData) -> Verdicts:

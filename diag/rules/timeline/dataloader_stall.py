@@ -11,8 +11,9 @@ from diag.trace.names import OPERATOR_ROLES, Role
 
 RULE = Rule(
     code="dataloader-stall",
+    topic="waiting for the DataLoader",
     meaning="The step waits for the DataLoader to produce a batch.",
-    evidence="Idle time inside the DataLoader, where it is over 5% of the step.",
+    evidence="The device is idle for over 5% of the step while the host is inside the DataLoader.",
     fix="Raise num_workers, with persistent_workers=True, or prepare the data beforehand.",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.operators,),
@@ -20,7 +21,7 @@ RULE = Rule(
 LOADER_SHARE = 0.05  # handing over a ready batch takes some time too
 MANY_ROWS = 200  # in one step; fewer cost too little to matter
 _WHOLE_BATCH_FIX = (
-    "It picks rows out of tensors one at a time. Index them a batch at a time: pass a BatchSampler as sampler=, "
+    "The loader picks rows out of tensors one at a time. Index them a batch at a time: pass a BatchSampler as sampler=, "
     "with batch_size=None. Otherwise raise num_workers."
 )
 
@@ -49,13 +50,13 @@ def find(data: RunData) -> Verdicts:
     in_loader = tree.host_us * tree.within(tree.role == Role.DATALOADER)
     for call in data.user_code.heavy_calls(in_loader, in_loader.sum() / 2)[:1]:
         line, share = data.location_of(call.node), call.us / in_loader.sum()
-        fix = f"Make that cheaper, or do it once beforehand. If it must stay: {fix[0].lower()}{fix[1:]}"
+        fix = f"Make that work cheaper, or do it once beforehand. If it must stay, {fix[0].lower()}{fix[1:]}"
         if alone:
-            message += f" {share:.0%} of that is {tree.label(call.node)}, line {line.line}."
+            message += f" {share:.0%} of that is in {tree.label(call.node)}, at line {line.line}."
         else:
             at, message = line, f"{message} Its workers spend {share:.0%} of their time on this line."
     yield RULE.finding(
-        message + (" It has no workers." if alone else ""),
+        message + (" The loader has no workers." if alone else ""),
         at,
         cost_us=step.host.dataloader_us,
         per_step=steps.per_step(len(batches)),
@@ -81,7 +82,7 @@ def _fix(data: RunData, has_no_workers: bool) -> str | None:
     loader = loaders[-1]
     if loader.workers >= log.cores:
         return (
-            f"Its {loader.workers} workers already fill this process's {log.cores:g} cores. "
+            f"The loader's {loader.workers} workers already fill this process's {log.cores:g} cores. "
             "Prepare the data beforehand, or make each sample cheaper."
         )
     persistent = "" if loader.is_persistent else ", with persistent_workers=True"

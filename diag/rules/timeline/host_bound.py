@@ -3,13 +3,14 @@ from diag.analysis.timeline.intervals import Intervals
 from diag.rules import needs
 from diag.rules.rule import Magnitude, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
-from diag.rules.timeline.idle import GRAPH_TRIAL, HOST_CLASSES, host_fix, idle_us, is_mostly_idle
+from diag.rules.timeline.idle import GRAPH_TRIAL, HOST_CLASSES, idle_finding, idle_us, is_mostly_idle
 from diag.units import duration
 
 RULE = Rule(
     code="host-bound",
+    topic="host code between kernels",
     meaning="Most of the step goes to host code between kernels, so faster kernels would not shorten it.",
-    evidence="Launch and host time that a faster host would remove exceed half the step, and host is the larger.",
+    evidence="Launch and host time that a faster host would remove exceed half the step, and host time is the larger.",
     fix="Do less per step in Python: compile the model, use CUDA graphs on a GPU, or raise the batch size.",
     role=Role.SYMPTOM,
     needs=(needs.kernel_times, needs.launch_calls, needs.every_kernel),
@@ -27,11 +28,11 @@ def find(data: RunData) -> Verdicts:
     lead = "The GPU waits for the host for" if steps.view.is_asynchronous else "Code outside kernels takes"
     message = (
         f"{lead} {(launch_us + host_us) / step.wall_us:.0%} of the step, "
-        f"most of all {HOST_CLASSES[largest]} ({duration(classes[largest])})."
+        f"and the largest part of that is {HOST_CLASSES[largest]} ({duration(classes[largest])})."
     )
     if not steps.windows.is_steps:
-        message += " The window is the whole trace, so it may include start-up."
-    yield RULE.finding(message, cost_us=launch_us + host_us, fix=host_fix(data))
+        message += " This covers the whole trace, so it may include start-up."
+    yield idle_finding(RULE, data, message)
 
 
 def spans(steps: Steps) -> Intervals:

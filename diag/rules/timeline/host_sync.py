@@ -20,14 +20,15 @@ from diag.trace.names import OPERATOR_ROLES, Role
 
 RULE = Rule(
     code="host-sync",
-    meaning="The host waits for the GPU, as in .item(), .cpu() or a branch on a tensor, and the GPU then runs dry.",
-    evidence="The idle time that the wait causes, where it is over 2% of the step. Where kernels are not timed, as on "
-    "a simulated GPU, every wait. Predicted from operators that would read a GPU value.",
+    topic="a wait for the GPU (a sync)",
+    meaning="The host waits for the GPU, as in .item(), .cpu() or a branch on a tensor, and the GPU then sits idle.",
+    evidence="The waits leave the GPU idle for over 2% of the step. Where kernels are not timed, as on a simulated "
+    "GPU, diag reports every wait. Without a GPU, it predicts them from operators that would read a GPU value.",
     fix="Keep the value on the GPU, or read it less often, or after the step.",
     explains=Effect.HOST_TIME,
 )
 SYNC_SHARE = 0.02  # low, since the fix is one line
-_READ_GOES = "The wait goes, and so does the operator that fetches the value."
+_READ_GOES = "The wait disappears, and so does the operator that fetches the value."
 _VALIDATION_FIX = "If this is a torch distribution, pass validate_args=False: it checks its arguments on the host."
 _COPY_FIX = "Make the tensor on the GPU once, or copy it from pinned memory with non_blocking=True."
 
@@ -64,7 +65,7 @@ def _timed(data: RunData) -> Verdicts:
     view, costs = steps.view, sync_costs_ns(steps, syncs)
     wall_us = steps.wall_us - steps.host_us(steps.warm_up)
     if steps.per_step(costs.sum()) / 1e3 <= SYNC_SHARE * wall_us:
-        yield (Remedy("host-sync", "Remove the syncs", syncs=syncs))
+        yield (Remedy("host-sync", "Remove the syncs, in which the host waits for the GPU", syncs=syncs))
         return
     operators = view.outermost(view.events(*OPERATOR_ROLES))
     for at, group in data.by_line(syncs).items():
@@ -84,7 +85,7 @@ def _timed(data: RunData) -> Verdicts:
                 line=at.line,
             )
         )
-        message = f"The host waits for the GPU in {view.timeline.names[name]}, and the GPU then runs dry."
+        message = f"The host waits for the GPU in {view.timeline.names[name]}, and the GPU then sits idle."
         yield RULE.finding(message, at, cost_us=cost_us, per_step=steps.per_step(len(distinct_waits(view, group))))
 
 
@@ -98,9 +99,9 @@ def _counted(data: RunData) -> Verdicts:
         operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))
         only_copies = all(transfer.kind == "to device" for transfer in here)
         at = data.location((file, line)) if file and line else data.evidence.workload.model_at
-        why = ", which copies to it from the host" if only_copies else ""
+        why = ", which copies data to the GPU" if only_copies else ""
         yield RULE.finding(
-            f"The host waits for the GPU in {operators}{why}. What that costs depends on the kernels' times.",
+            f"The host waits for the GPU in {operators}{why}. The cost depends on how long the kernels take.",
             at,
             per_step=sum(transfer.per_step for transfer in here),
             fix=_COPY_FIX if only_copies else _fix_for(data.eager or data.stacks, at),

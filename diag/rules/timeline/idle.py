@@ -1,8 +1,9 @@
 """What `host-bound` and `launch-bound` share: the idle time that the host causes, and what is left to try."""
 
 from diag.analysis.breakdown.cuda_graphs import is_graphed
+from diag.results import Finding
 from diag.rules.host.python_time import MOST_GLUE_US
-from diag.rules.rule import Effect, Trial
+from diag.rules.rule import Effect, Rule, Trial
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
 
@@ -12,11 +13,14 @@ HOST_CLASSES = {
     "dispatch": "operator dispatch",
     "guards": "guards",
     "cuda_api": "CUDA calls",
-    "unclassified": "host code that this trace does not describe",
+    "unclassified": "host code that the trace does not describe",
 }
 
 _SMALL_MODEL = "That is usual for small operators. For more speed, raise the batch size or compile the model."
-_NOT_GLUE = "That is far more Python than calling these operators takes. Look at the longest gaps and their lines."
+_NOT_GLUE = "That is far more Python than calling these operators takes. --verbose lists the costliest lines."
+_NO_GAIN_FROM_GRAPHS = (
+    "CUDA graphs would gain nothing here. Shorten the host code that runs in the longest gaps (see --verbose)."
+)
 _EXPLAINED_SHARE = 0.2  # of the idle time; with less, the usual advice gains more than fixing the causes
 GRAPH_TRIAL = Trial("cuda-graphs", "cuda-graphs", lambda run, _: run.accelerator == "cuda" and not run.cuda_graphs)
 TOO_LITTLE_WORK_US, TOO_FEW_KERNELS = 30, 3  # entering compiled code takes tens of microseconds
@@ -34,7 +38,7 @@ def is_mostly_idle(data: RunData) -> bool:
     return sum(idle_us(data)) > data.step.wall_us / 2
 
 
-def host_fix(data: RunData) -> str | None:
+def idle_finding(rule: Rule, data: RunData, message: str) -> Finding:
     """The advice gives way to findings that name a cause, and to the prediction for CUDA graphs."""
     idle = sum(idle_us(data))
     causes = [
@@ -43,10 +47,17 @@ def host_fix(data: RunData) -> str | None:
         if rule.explains & (Effect.HOST_TIME | Effect.ALL_HOST_TIME)
     ]
     if sum(us for _, us, _ in causes) > _EXPLAINED_SHARE * idle:
-        return f"Fix {max(causes)[2]} first, the largest cause that diag can name."
-    if any(each.change == "cuda-graphs" and not each.is_worthwhile() for each in data.run.predictions):
-        return "CUDA graphs would gain nothing here. Shorten the host code in the longest gaps."
-    return _general_fix(data)
+        fix = f"Fix {max(causes)[2]} first, the largest cause that diag can name."
+        return rule.finding(message, cost_us=idle, fix=fix, follows_from=max(causes)[2])
+    with_graphs = [each for each in data.run.predictions if each.change.startswith("cuda-graphs")]
+    if any(each.change == "cuda-graphs" and not each.is_worthwhile() for each in with_graphs):
+        return rule.finding(message, cost_us=idle, fix=_NO_GAIN_FROM_GRAPHS)
+    finding = rule.finding(message, cost_us=idle, fix=_general_fix(data))
+    # The advice names torch.compile's mode, which graphs the model alone, so that is the gain to expect.
+    finding.prediction = max(
+        (each for each in with_graphs if each.is_worthwhile()), key=lambda each: each.step_us, default=None
+    )
+    return finding
 
 
 def _general_fix(data: RunData) -> str | None:

@@ -14,8 +14,9 @@ from diag.units import size
 
 RULE = Rule(
     code="pageable-copy",
+    topic="copying unpinned host memory",
     meaning="Data is copied between the GPU and ordinary host memory, which is slower than pinned and blocks the host.",
-    evidence="Time in which only such copies run, where it is over 1% of the step.",
+    evidence="Such copies run alone for over 1% of the step.",
     fix="Use pin_memory=True in the DataLoader, or tensor.pin_memory(), and copy with non_blocking=True.",
     needs=(needs.kernel_times, needs.cuda, needs.launch_calls),
 )
@@ -39,7 +40,7 @@ def find(data: RunData) -> Verdicts:
         amount = size(steps.per_step(copies.n_bytes.sum()))
         inward = steps.view.timeline.names_where(names.COPY_TO_DEVICE)[copies.name]
         is_inward = (copies.end - copies.start)[inward].sum() >= (copies.end - copies.start)[~inward].sum()
-        message = f"{amount} per step is copied {'from' if is_inward else 'to'} pageable memory while no kernel runs."
+        message = f"{amount} per step is copied {'from' if is_inward else 'to'} pageable (unpinned) memory while no kernel runs."
         at = data.heaviest_line(data.tree.op_node[rows], copies.end - copies.start)
         pinned_us = steps.per_step(copies.n_bytes.sum()) / PINNED_BYTES_PER_S * 1e6
         assumes = "A pinned copy reaches at least 11 GB/s, as over PCIe 3. At best it is hidden behind kernels."

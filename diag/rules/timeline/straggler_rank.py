@@ -15,9 +15,10 @@ from diag.units import duration
 
 RULE = Rule(
     code="straggler-rank",
+    topic="waiting for one late rank",
     meaning="One rank reaches the collectives late, and the others wait for it inside them.",
-    evidence="A rank that spends the least time in collectives in most steps, by over 10% of the step. Clocks may "
-    "differ.",
+    evidence="One rank spends the least time in collectives in most steps, by over 10% of the step. The ranks' clocks "
+    "need not agree.",
     fix="Even out that rank's work or data, and check its GPU and its host for other load.",
     needs=(needs.other_runs,),
 )

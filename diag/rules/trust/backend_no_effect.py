@@ -5,8 +5,9 @@ from diag.rules.run_data import RunData
 
 RULE = Rule(
     code="backend-no-effect",
+    topic="a backend that changed nothing",
     meaning="The backend ran without an error and changed nothing, so its time is the baseline's.",
-    evidence="Each backend's own check: weights changed, attention changed, a graph was built and called.",
+    evidence="Each backend checks its own effect: that the weights or the attention changed, or that a graph ran.",
     fix="Check that the backend supports this model, and that the step calls the model's forward.",
     needs_to_rule_out=(needs.probe(Probe.BACKEND_EFFECT),),
 )

@@ -7,15 +7,16 @@ from diag.units import duration
 RULE = Rule(
     code="incomplete-trace",
     meaning="Part of the record is missing, so the figures cover only what is there.",
-    evidence="A file that is cut short or damaged, launches whose kernels were not recorded, a GPU that shows no work "
-    "while the host waits for it in a sync, or a device whose work is missing: its operators or memory events "
-    "name it, or reads of a value wait for it.",
-    fix="Record the device's activity too, and few enough steps for the profiler's buffer. Let it finish writing, "
-    "and run only one profiler at a time.",
+    evidence="The file is cut short or damaged, or launches have no kernel record, or the GPU shows no work while the "
+    "host waits for it. Or a device's work is missing altogether, though operators or memory events name the device, "
+    "or reads of a value wait for it.",
+    fix="Record again with both CPU and CUDA activities, for only a few steps, and with no other profiler running. "
+    "Let the profiler finish writing the file.",
     role=Role.REMARK,
     needs=(needs.steps,),
 )
 _MPS_FIX = "torch.profiler cannot record Apple's GPUs. Use torch.mps.profiler, with Instruments."
+_SYNC_FIX = "Call torch.cuda.synchronize() before recording begins, or record several steps."
 _DEVICE_WORDS = {"cuda": "the GPU", "mps": "an Apple GPU (MPS)", "xpu": "an Intel GPU (XPU)", "mtia": "an MTIA device"}
 
 
@@ -44,10 +45,15 @@ def find(data: RunData) -> Verdicts:
             "missing from the trace, or another process was using the GPU"
         )
     ours = steps.op_step >= 0
+    is_backlog = False
     if ours.any() and (unlaunched := (view.ops.launch[ours] < 0).mean()) > 0.1:
+        launched = view.ops.start[view.ops.launch >= 0]
+        is_backlog = bool(len(launched)) and view.ops.start[ours & (view.ops.launch < 0)].max() < launched.min()
         problems.append(
-            f"{unlaunched:.0%} of device operations have no launch record (launched before recording, or dropped)"
+            f"{unlaunched:.0%} of device operations have no launch record, so they belong to no layer or line. They "
+            "were launched before recording began, or the record was dropped"
         )
     if problems:
         text = "; ".join(problems)
-        yield RULE.finding(f"{text[0].upper()}{text[1:]}.", fix=_MPS_FIX if view.unseen_device == "mps" else None)
+        fix = _MPS_FIX if view.unseen_device == "mps" else _SYNC_FIX if is_backlog and len(problems) == 1 else None
+        yield RULE.finding(f"{text[0].upper()}{text[1:]}.", fix=fix)

@@ -1,6 +1,3 @@
-import statistics
-
-from diag.analysis.comparison.stats import median_interval
 from diag.rules import needs
 from diag.rules.rule import Blind, Effect, Role, Rule, Verdicts
 from diag.rules.run_data import NOTHING_TIMED, RunData
@@ -26,12 +23,20 @@ _UNEVEN_SHARE = 0.25  # of the step, for a cause to account for such noise
 
 
 def find(data: RunData) -> Verdicts:
-    rounds = data.evidence.timing.rounds_us
-    (low, high), usual_us = median_interval(rounds), statistics.median(rounds)
+    assert data.run.timing
+    (low, high), usual_us = data.run.timing.ci_us, data.run.timing.median_us
     uneven = (found for found, rule in data.findings_so_far() if Effect.UNEVEN_STEPS in rule.explains)
     cause = next((found for found in uneven if found.grows or found.impact_us() > _UNEVEN_SHARE * usual_us), None)
     fix = f"Fix {cause.code} first, which makes the steps differ, and measure again." if cause else None
     if high - low > NOISY_WIDTH * usual_us:
-        yield RULE.finding(f"The median could lie anywhere from {duration(low)} to {duration(high)}.", fix=fix)
+        yield RULE.finding(
+            f"The timing is noisy: the step's time could be anywhere from {duration(low)} to {duration(high)}.",
+            fix=fix,
+            follows_from=cause.code if cause else None,
+        )
     elif not data.evidence.timing.steady:
-        yield RULE.finding("Step times were still changing when warm-up ran out of time.", fix=fix)
+        yield RULE.finding(
+            "Step times were still changing when warm-up ran out of time.",
+            fix=fix,
+            follows_from=cause.code if cause else None,
+        )

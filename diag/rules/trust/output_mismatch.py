@@ -5,9 +5,9 @@ from diag.rules.run_data import RunData
 RULE = Rule(
     code="output-mismatch",
     meaning="The backend's outputs differ from the baseline's by more than their precision explains.",
-    evidence="An untimed pass from the same weights, buffers and inputs.",
-    fix="Do not rely on this backend's speed until the difference is understood. compile:eager and "
-    "compile:aot_eager show which stage brings it in.",
+    evidence="diag runs each backend once more, untimed, from the same weights, buffers and inputs.",
+    fix="Do not rely on this backend's speed until the difference is understood. The backends compile:eager and "
+    "compile:aot_eager show which stage of the compiler causes it.",
     role=Role.REMARK,
     needs=(needs.real_device, needs.live_run),
 )

@@ -11,8 +11,8 @@ from diag.units import duration, plural
 RULE = Rule(
     code="warmup-in-trace",
     meaning="Compilation, module loading or the profiler's own start-up falls inside the traced steps.",
-    evidence="Over 5% of a step. Such steps are kept out of the typical step where others remain. "
-    "A lone window that is over half start-up gets no other verdict.",
+    evidence="Such work takes over 5% of a step. The typical step leaves those steps out, if others remain. "
+    "If a trace has only one step and over half of it is start-up, diag judges nothing else about it.",
     fix="Run a few steps before recording, as with torch.profiler.schedule(warmup=...).",
     role=Role.REMARK,
     needs=(needs.steps,),
@@ -25,7 +25,7 @@ def find(data: RunData) -> Verdicts:
         compiling_us = steps.device_us(steps.attribution.host_thread["compile"])
         of_it = f" {duration(compiling_us)} of it is marked as compilation or module loading." if compiling_us else ""
         share = steps.device_us(start_up_time(steps)) / steps.wall_us
-        yield RULE.finding(f"{share:.0%} of the window is start-up, so it says nothing of a steady step.{of_it}")
+        yield RULE.finding(f"{share:.0%} of the traced time is start-up, so it says nothing about a later step.{of_it}")
         return
     if not steps.is_warm_up.any() or any(
         found.per_step for found, rule in data.findings_so_far() if Effect.COMPILING in rule.explains
@@ -39,14 +39,10 @@ def find(data: RunData) -> Verdicts:
     }
     what = " and ".join(f"{duration(us)} of {name}" for name, us in spent.items() if us > 0.05 * sum(spent.values()))
     if steps.is_warm_up.all():
-        message = f"The figures include {what}: no step is free of it."
-    elif data.evidence.tracing.trace:
-        return  # in our own trace, dropping such per step is routine
-    else:
-        message = (
-            f"{len(windows)} of {plural(len(steps.windows), 'step')} held {what}, and the typical step leaves that out."
-        )
-    yield RULE.finding(message)
+        yield RULE.finding(f"The figures include {what}, because every step has some.", cause="included")
+    elif not data.evidence.tracing.trace:  # in diag's own trace, leaving such steps out is routine
+        which = f"{len(windows)} of {plural(len(steps.windows), 'step')} (first, step {windows.number[0]})"
+        yield RULE.finding(f"{which} held {what}, and the typical step leaves that out.", cause="left-out")
 
 
 def spans(steps: Steps) -> Intervals:

@@ -19,12 +19,13 @@ from diag.units import duration
 
 RULE = Rule(
     code="hot-spot",
+    topic="one costly call",
     meaning="One call or operator takes a large share of the step, and no other finding explains why.",
-    evidence="In the call tree: a call whose Python is spread over several lines and takes over 15% of the step; or "
-    "a line or an operator that takes over half of it with its backward pass, or 30% outside the model; or an "
-    "operator that computes on the CPU beside a GPU, for over 15%. The operators "
-    "of a model's standard layers and losses are its own work, and do not count.",
-    fix="Give it less data, or use a cheaper operator. If the step does not need a new result each time, keep it.",
+    evidence="The call tree shows one of three things. A call's Python is spread over several lines and takes over 15% "
+    "of the step. A line or an operator takes over half of the step with its backward pass, or 30% outside the model. "
+    "Or an operator computes on the CPU while the model is on a GPU, for over 15%. The operators of standard layers "
+    "and losses are the model's own work, and do not count.",
+    fix="Give that operator less data, or use a cheaper one. If its result does not change between steps, keep it.",
     role=Role.UNEXPLAINED,
     needs=(needs.host_times, needs.operators),
     needs_to_rule_out=(needs.real_device, needs.kernel_names),
@@ -59,9 +60,9 @@ def find(data: RunData) -> Verdicts:
 
 def _python_call(data: RunData, call: HeavyCall) -> Verdicts:
     at, activity = data.location_of(call.node), activity_in(data, call)
-    assumes = "All of that call's time goes. On a CPU the rest may speed up too, by an amount that is unknown."
+    assumes = "All of that call's time disappears. On a CPU the rest of the step may speed up too."
     work = data.tree.instants(call.nodes)
-    yield Remedy("hot-spot", "Without the call", assumes, work, may_warm_up=True, file=at.file, line=at.line)
+    yield Remedy("hot-spot", "Remove the call", assumes, work, may_warm_up=True, file=at.file, line=at.line)
     yield RULE.finding(
         f"{'The loop around this line' if call.is_loop else 'This call'} takes {duration(call.us)}, "
         f"{call.us / data.step.wall_us:.0%} of the step. "

@@ -12,10 +12,11 @@ from diag.units import duration
 
 RULE = Rule(
     code="work-outside-model",
-    meaning="One line's operators take much of the step, and they are no part of the model or of its training.",
-    evidence="A line outside the model, the loader, the backward pass and the optimizer, whose kernels take over 30% "
-    "of the step, and through which no gradient flows. Products, copies and loops of small operators have other "
-    "findings.",
+    topic="work outside the model",
+    meaning="One line's operators take much of the step, and they are not part of the model or of its training.",
+    evidence="A line's kernels take over 30% of the step, and no gradient flows through them. The line is outside the "
+    "model, the loader, the backward pass and the optimizer. Matrix products, copies and loops of small operators have "
+    "other findings.",
     fix="Compute a metric less often, or on less data. Compute what does not change once. Avoid a large intermediate "
     "tensor, as from a broadcast, a one-hot encoding or a full sort.",
     needs=(needs.kernel_times, needs.operators, needs.live_run),
@@ -27,7 +28,7 @@ _COPIES = tuple(f"aten::{name}" for name in ("cat", "copy_", "clone", "contiguou
 def find(data: RunData) -> Verdicts:
     tree, code = data.tree, data.user_code
     if not ((tree.role == Role.LINE).any() and tree.named(names.FORWARD).any()):
-        raise Blind("diag saw no model's call among the step's lines")
+        raise Blind("no line of your own code calls the model")
     is_copy = np.array([name in _COPIES for name in tree.names])[tree.name]
     has_other_rules = tree.within(code.is_called_operator & (is_copy | code.is_product))
     kernel_us = tree.step_us * (tree.kind == Node.KERNEL) if tree.steps.view.is_asynchronous else tree.kernel_us

@@ -7,21 +7,21 @@ from diag.report.blocks import (
     Block,
     Cell,
     Code,
-    Heading,
     Paragraph,
+    Priority,
     Table,
     time_cell,
 )
 from diag.results import Results
 from diag.units import duration
 
+_NOTHING_TO_TRY = "diag had no fix to try, because no finding can be fixed without a change to your code."
 _ANSWERS = {True: "yes", False: "no", None: NO_VALUE}
 
 
 def trials(results: Results) -> Iterator[Block]:
     if not results.tried_fixes:
         return
-    yield Heading("Fixes tried")
     rows = [
         [
             Cell(f"{trial.change} ({trial.run})" if len(results.runs) > 1 else trial.change),
@@ -31,8 +31,12 @@ def trials(results: Results) -> Iterator[Block]:
         ]
         for trial in results.trials
     ]
-    yield Table(["fix", "before", "predicted", "measured", "verdict", "finding gone", "outputs match", "error"], rows)
-    yield from map(Paragraph, _remarks(results))
+    yield Table(
+        ["fix tried", "before", "predicted", "measured", "verdict", "finding gone", "outputs match", "error"], rows
+    )
+    *remarks, outcome = _remarks(results)
+    yield from (Paragraph(remark, priority=Priority.IMPORTANT) for remark in remarks)
+    yield Paragraph(outcome)
     if results.recommendation:
         yield Code(results.recommendation.code)
 
@@ -49,12 +53,13 @@ def _remarks(results: Results) -> list[str]:
     if best is None:
         return [
             *lines,
-            "Nothing helped." if results.trials else "Nothing to try: no finding has a remedy that needs no edit.",
+            "None of the fixes that diag tried helped." if results.trials else _NOTHING_TO_TRY,
         ]
     speedup = best.baseline_us / best.measured_us
     gain = f"from {duration(best.baseline_us)} to {duration(best.measured_us)} ({speedup:.2f}x)"
-    lines += [f"Beware: {caveat}." for caveat in best.caveats]
+    caveats = "".join(f" Beware: {caveat}." for caveat in best.caveats)
     return [
         *lines,
-        f"Best verified: {best.run} with {' and '.join(best.changes)}, {gain}. Paste this after building the model:",
+        f"The best fix that diag verified is {' and '.join(best.changes)}, which takes {best.run} {gain}.{caveats} "
+        "Paste this after you build the model:",
     ]

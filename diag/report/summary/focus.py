@@ -1,0 +1,109 @@
+"""Chooses what the answer is about: one run, and the findings that matter most."""
+
+from dataclasses import dataclass, field
+
+from diag.results import Finding, Results, Run
+from diag.rules.apply import role_of
+from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Effect, Role
+
+MAX_FINDINGS = 3
+
+
+@dataclass
+class Problem:
+    """A finding, where it costs the most, and the other runs that have it too."""
+
+    run: Run
+    finding: Finding
+    others: list[Run] = field(default_factory=list)
+
+    def is_in(self, run: Run | None) -> bool:
+        return any(own is run for own in (self.run, *self.others))
+
+
+@dataclass
+class Focus:
+    run: Run | None  # the backend to use, the candidate that changed most, or the slowest rank
+    problems: list[Problem]  # those that matter most come first
+
+    @classmethod
+    def of(cls, results: Results) -> "Focus":
+        run = _main_run(results)
+        return cls(run, [] if results.sweep else _problems(results, run))
+
+    def shown(self) -> list[Problem]:
+        """A finding that only points to another would repeat it."""
+        return [problem for problem in self.problems if not problem.finding.follows_from][:MAX_FINDINGS]
+
+
+def judged_runs(results: Results) -> list[Run]:
+    return [run for run in results.runs if run.side != "baseline"]
+
+
+def is_about_the_measurement(finding: Finding) -> bool:
+    rule = CATALOGUE.get(finding.code)
+    is_the_machines = rule is not None and Effect.WRONG_TIMING in rule.explains and not finding.file
+    return is_the_machines or role_of(finding) == Role.REMARK
+
+
+def share_of_step(run: Run, finding: Finding) -> float:
+    """Of the step that its cost was measured in."""
+    kind = next((kind for kind in run.step_kinds if kind.name == finding.step_kind and finding.cost_us), None)
+    step = kind.step if kind else run.step
+    step_us = step.wall_us if step and not finding.amortized_us else run.time_us()
+    return finding.impact_us() / step_us if step_us else 0
+
+
+def backend_to_use(results: Results) -> Run | None:
+    """The fastest one that is measurably faster than the baseline and gives its outputs, or else the baseline."""
+    measured = {run.name: run for run in results.runs if run.time_us() and not run.simulated}
+    if results.command != "profile" or not (results.comparisons and measured):
+        return None
+    baseline = next(iter(measured.values()))
+    faster = [measured[c.candidate] for c in results.comparisons if c.verdict == "faster" and c.candidate in measured]
+    sound = [run for run in faster if not (run.has("output-mismatch") or is_a_control(run, baseline))]
+    return min(sound, key=lambda run: run.time_us() or 0, default=baseline)
+
+
+def is_a_control(run: Run, baseline: Run) -> bool:
+    return (run.backend, run.fixes) == (baseline.backend, baseline.fixes) or run.has("backend-no-effect")
+
+
+def _main_run(results: Results) -> Run | None:
+    runs = judged_runs(results)
+    measured = [run for run in runs if run.time_us() is not None]
+    if best := backend_to_use(results):
+        return best
+    if straggler := next((run for run in measured if run.has("straggler-rank")), None):
+        return straggler
+    if results.comparisons:
+        worst = max(results.comparisons, key=lambda each: (each.verdict == "slower", abs(each.delta_us)))
+        named = [run for run in measured if f"{worst.candidate} ".startswith(f"{run.name} ")]
+        measured = sorted(named, key=lambda run: -len(run.name))[:1] or measured
+    usable = (run for run in runs if run.status == "ok" or run.findings)
+    return max(measured, key=lambda run: run.time_us() or 0, default=next(usable, None))
+
+
+def _problems(results: Results, main: Run | None) -> list[Problem]:
+    new = [finding for comparison in results.comparisons for finding in comparison.new_findings]
+    new_places = {(f.code, f.file, f.line) for f in new} if results.command == "compare" else set()
+    problems: dict[tuple[object, ...], Problem] = {}
+    for run in sorted(judged_runs(results), key=lambda run: run is not main):
+        unplaced: dict[str, int] = {}
+        for finding in (finding for finding in run.findings if not is_about_the_measurement(finding)):
+            unplaced[finding.code] = unplaced.get(finding.code, 0) + (not finding.file)
+            key = (finding.code, finding.file, finding.line or unplaced[finding.code], finding.step_kind)
+            if key in problems and not problems[key].is_in(run):
+                problems[key].others.append(run)
+            else:
+                problems[(*key, len(problems)) if key in problems else key] = Problem(run, finding)
+
+    def rank(problem: Problem) -> tuple[object, ...]:
+        found = problem.finding
+        # Within one run the findings are in order already, and the sort keeps that.
+        share = 0 if problem.run is main else share_of_step(problem.run, found)
+        is_old, is_symptom = (found.code, found.file, found.line) not in new_places, role_of(found) == Role.SYMPTOM
+        return is_old, is_symptom and problem.run is not main, problem.run is not main, -share
+
+    return sorted(problems.values(), key=rank)

@@ -1,0 +1,88 @@
+"""The first sentence: how long a step takes, and why."""
+
+from collections.abc import Iterator
+
+from diag.report.blocks import Answer, Block
+from diag.report.sections.sweep import sweep_answer
+from diag.report.summary.focus import Focus, Problem, share_of_step
+from diag.report.summary.verdict import verdict
+from diag.report.wording import limit_of, place, topic_of
+from diag.results import Results, Run
+from diag.rules.apply import role_of
+from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Effect, Role
+from diag.units import duration, plural
+
+MEAN_DIFFERS = 1.15  # times the median
+MAIN_CAUSE_SHARE = 0.2  # of the step; a smaller finding is not why the step takes its time
+
+
+def headline(results: Results, focus: Focus) -> Iterator[Block]:
+    run = focus.run
+    if results.sweep:
+        yield sweep_answer(results)
+    elif results.comparisons:
+        yield verdict(results)
+    elif run and run.time_us() is not None:
+        yield _of_timed_runs(results, run, [problem for problem in focus.problems if problem.run is run])
+    elif focus.problems:
+        first, more = focus.problems[0].finding, len(focus.problems) > 1
+        what = f"{topic_of(first)} at {place(first)}" if first.file else topic_of(first)
+        lead = f"{plural(len(focus.problems), 'finding')}{', starting with' if more else ':'}"
+        yield Answer(f"{results.target} has {lead} {what}.", "Nothing was timed, so the costs are not known.")
+    elif run and run.status == "ok":
+        yield Answer(f"{results.target} has no findings, among those that diag could check without timing it.")
+    else:
+        yield Answer(f"diag could not measure {results.target}.")
+
+
+def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answer:
+    times_us = [other.time_us() or 0 for other in results.runs if other.time_us() is not None]
+    sentence, *more = _of_run(run, problems)
+    if len(times_us) > 1:
+        are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) > 1
+        spread = f"from {duration(min(times_us))} to {duration(max(times_us))}"
+        more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}.")
+        is_unchecked = any("straggler-rank" in spot.codes for spot in run.blind_spots)
+        more += [] if is_unchecked or run.has("straggler-rank") else ["None of them holds up the others."]
+    return Answer(sentence, " ".join(more))
+
+
+def _of_run(run: Run, problems: list[Problem]) -> list[str]:
+    if run.traced and run.traced.is_start_up:
+        return [
+            f"{run.name} takes {duration(run.traced.wall_us)} in all, mostly start-up, so it shows no typical step."
+        ]
+    takes, causes = f"{run.name} takes {_time_of(run)}", [p.finding for p in problems if _is_cause(p)]
+    limit = limit_of(run)
+    for finding in causes[:1]:
+        what, share = topic_of(finding) + (f" at {place(finding)}" if finding.file else ""), share_of_step(run, finding)
+        if finding.code == "straggler-rank":
+            return [f"{takes}, and the other ranks wait {duration(finding.cost_us)} of that for it."]
+        if finding.amortized_us and share > MEAN_DIFFERS - 1:
+            return [f"{takes}, and each step loses another {duration(finding.amortized_us)} on average to {what}."]
+        if share > MAIN_CAUSE_SHARE and finding.step_kind in (None, run.step_kind):
+            return [f"{takes}, and {min(share, 1):.0%} of that goes to {what}."]
+    rules = ((finding, CATALOGUE.get(finding.code)) for finding in causes if not finding.impact_us())
+    for finding, rule in rules:
+        slows_all = rule and Effect.ALL_HOST_TIME in rule.explains and run.bound in ("host", "launch")
+        if slows_all or finding.grows:
+            where = f" at {place(finding)}" if finding.file else ""
+            return [f"{takes}, and is slowed by {topic_of(finding)}{where}."]
+    if run.simulated and run.counts:
+        limit = f"for {plural(run.counts.launches, 'launch')} and {plural(run.counts.syncs, 'sync')}"
+    return [f"{takes}, {limit}." if limit else f"{takes}."]
+
+
+def _is_cause(problem: Problem) -> bool:
+    return role_of(problem.finding) in (Role.CAUSE, Role.UNEXPLAINED)
+
+
+def _time_of(run: Run) -> str:
+    amount = f"{duration(run.time_us())} of host time" if run.simulated else duration(run.time_us())
+    if run.traced and not run.timing and not run.traced.is_steps:
+        return f"{amount} in all"
+    text = f"{amount} per {f'{run.step_kind} step' if run.step_kind else 'step'}"
+    if run.timing and (run.timing.mean_us or 0) > MEAN_DIFFERS * run.timing.median_us:
+        text += f" ({duration(run.timing.mean_us)} on average, with the slow steps)"
+    return text

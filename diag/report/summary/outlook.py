@@ -1,0 +1,81 @@
+"""What is left to try."""
+
+from collections.abc import Iterator
+
+from diag.report.blocks import Block, Paragraph, Priority
+from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
+from diag.report.summary.focus import Focus
+from diag.report.wording import expected_step, place
+from diag.results import Prediction, Results, Run
+from diag.units import listed
+
+MAX_PREDICTIONS = 2
+_LESS_WORK = "less work in the largest parts, as with a smaller model or input"
+
+
+def nothing_to_fix(results: Results, focus: Focus) -> Iterator[Block]:
+    run = focus.run
+    if not run or run.time_us() is None or (run.traced and run.traced.is_start_up) or results.command == "compare":
+        return
+    if any(problem.is_in(run) for problem in focus.problems):
+        return
+    whose = f" in {run.name}" if len(results.runs) > 1 else ""
+    if doubt := _why_not_clean(run):
+        yield Paragraph(f"diag found nothing to fix{whose}, but {doubt}")
+        return
+    yield Paragraph(" ".join([f"diag found nothing to fix{whose}.", *_left_to_try(results, run)]))
+
+
+def further_gains(results: Results, focus: Focus) -> Iterator[Block]:
+    """Predictions that belong to none of the findings."""
+    run = focus.run
+    if not run or results.command == "compare":
+        return
+    taken = [problem.finding.prediction for problem in focus.problems]
+    changes = {prediction.change.removesuffix("-model") for prediction in taken if prediction}
+    useful = [
+        each for each in run.predictions if each.is_worthwhile() and each.change.removesuffix("-model") not in changes
+    ]
+    for position, prediction in enumerate(useful[:MAX_PREDICTIONS]):
+        priority = Priority.MINOR if position or focus.problems else Priority.IMPORTANT
+        yield Paragraph(_as_advice(prediction), priority=priority)
+    if run.simulated:
+        yield Paragraph(" ".join(sentences_on_simulated_host(run)), priority=Priority.USEFUL)
+
+
+def _as_advice(prediction: Prediction) -> str:
+    where = f" at {place(prediction)}" if prediction.file else ""
+    return f"Also worth trying: {prediction.advice}{where}. Expected: {expected_step(prediction)}."
+
+
+def _why_not_clean(run: Run) -> str:
+    if run.bound == "unknown" and (run.on_gpu or run.machine_has_gpu):
+        return (
+            "the trace explains too little to call the step clean. Check whether another process uses the GPU, and "
+            "record again with both CPU and CUDA activity."
+        )
+    if run.bound == "unknown":
+        return "the profiler cannot see most of this work, so the trace explains too little to call the step clean."
+    if run.cuda_graphs and run.cuda_graphs.hides_kernels:
+        return "the trace hides the kernels inside CUDA graphs. To judge them, give nsys --cuda-graph-trace=node."
+    if not run.step:
+        return "no step was traced, so it could check very little."
+    return ""
+
+
+def _left_to_try(results: Results, run: Run) -> list[str]:
+    if run.simulated:
+        return ["Only a real GPU can show how long the kernels take."]
+    if run.bound == "communication":
+        return ["What is left to try is to overlap the collectives with computation, or give each rank more work."]
+    if run.bound == "memory":
+        return ["What is left to try is to copy less data, or to copy it on a second stream while kernels run."]
+    has_tried_compiling = any(other.is_compiled for other in results.runs)
+    compiling = [] if has_tried_compiling else ["torch.compile"]
+    if run.bound != "kernel":
+        return [f"What is left to try: {listed([*compiling, 'a larger batch'], conjunction='or')}."]
+    if is_near_roofline(run):
+        return [
+            f"Its kernels run near the device's peak rates, so all that is left is lower precision or {_LESS_WORK}."
+        ]
+    return [f"What is left to try: {listed([*compiling, 'lower precision', _LESS_WORK], conjunction='or')}."]

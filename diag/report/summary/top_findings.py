@@ -1,0 +1,33 @@
+"""The findings that matter most, and a count of the rest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from diag.report.blocks import Block, Paragraph
+from diag.report.finding_cards import card_of
+from diag.report.summary.focus import Focus, Problem, judged_runs
+from diag.results import Results
+from diag.units import listed, plural
+
+
+def top_findings(results: Results, focus: Focus) -> Iterator[list[Block]]:
+    for number, problem in enumerate(focus.shown(), 1):
+        yield [replace(card_of(problem.run, problem.finding), number=number, runs=_whose(results, problem))]
+
+
+def count_of_the_rest(results: Results, focus: Focus) -> Iterator[Block]:
+    shown = focus.shown()
+    rest = [problem.finding.code for problem in focus.problems if not any(problem is other for other in shown)]
+    accepted = [finding.code for run in judged_runs(results) for finding in run.accepted]
+    counts = [
+        f"{plural(len(codes), noun)}: {listed(list(dict.fromkeys(codes)), 3)}."
+        for noun, codes in (("more finding", rest), ("accepted finding", accepted))
+        if codes
+    ]
+    yield Paragraph(" ".join(counts))
+
+
+def _whose(results: Results, problem: Problem) -> str:
+    if len(results.runs) == 1:
+        return ""
+    return f"in {problem.run.name}" + (f" (and {plural(len(problem.others), 'other')})" if problem.others else "")

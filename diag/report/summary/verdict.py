@@ -1,0 +1,86 @@
+"""The first sentence of a comparison, and which backend to use."""
+
+from diag.report.blocks import Answer
+from diag.report.summary.focus import backend_to_use, is_a_control
+from diag.report.wording import cause_words, limit_of, main_causes, runs_by_name
+from diag.results import NOISE, Comparison, Results
+from diag.units import duration, listed
+
+_MOSTLY = 0.5  # of the difference
+
+
+def verdict(results: Results) -> Answer:
+    best = backend_to_use(results)
+
+    def interest(each: Comparison) -> tuple[bool, bool, bool, bool, float]:
+        is_best = best is not None and each.candidate == best.name
+        is_unclear = not each.conclusive
+        return is_best, each.verdict == "slower", each.verdict == "faster", is_unclear, abs(each.delta_us)
+
+    first = max(results.comparisons, key=interest)
+    sentence, *more = _of_equals(results) if first.verdict == "same" and first.conclusive else _sentences(first)
+    return Answer(sentence, " ".join(filter(None, (*more, _advice(results)))))
+
+
+def in_short(comparison: Comparison) -> str:
+    if comparison.verdict == "same":
+        return "same" if comparison.conclusive else "cannot tell"
+    if comparison.speedup is None:
+        return f"{'less' if comparison.verdict == 'faster' else 'more'} host time"
+    return (
+        f"{comparison.speedup if comparison.verdict == 'faster' else 1 / comparison.speedup:.2f}x {comparison.verdict}"
+    )
+
+
+def _of_equals(results: Results) -> list[str]:
+    first = results.comparisons[0]
+    names = [each.candidate for each in results.comparisons if each.baseline == first.baseline]
+    baseline = runs_by_name(results).get(first.baseline)
+    limit = f", {limit_of(baseline)}" if baseline and limit_of(baseline) else ""
+    sentence = (
+        f"{listed(names, 4)} {'is' if len(names) == 1 else 'are'} as fast as {first.baseline}, which takes "
+        f"{duration(first.baseline_us)} per step{limit}."
+    )
+    return [sentence, *(["No other pair of runs differs either."] if len(names) < len(results.comparisons) else [])]
+
+
+def _sentences(comparison: Comparison) -> list[str]:
+    candidate, baseline = comparison.candidate, comparison.baseline
+    times = f"{duration(comparison.candidate_us)} per step against {duration(comparison.baseline_us)}"
+    if comparison.unlike:
+        return [f"diag cannot tell whether {candidate} differs from {baseline}.", comparison.unlike]
+    if comparison.verdict == "same" and comparison.simulated:
+        return [f"{candidate} takes about as much host time as {baseline} ({times})."]
+    if comparison.verdict == "same":
+        return [f"diag cannot tell whether {candidate} differs from {baseline} ({times}): the timing is too noisy."]
+    claim = f"{candidate} {'takes' if comparison.simulated else 'is'} {in_short(comparison)} than {baseline} ({times})"
+    alike = [cause for cause in main_causes(comparison) if cause.delta_us * comparison.delta_us > 0]
+    cause = max(alike, key=lambda cause: abs(cause.delta_us), default=None)
+    if cause is None or cause.name in (NOISE, "residual"):
+        return [f"{claim}, and the traces do not show why."]
+    how_much = "mostly" if cause.delta_us / comparison.delta_us > _MOSTLY else "partly"
+    amount = f"{duration(abs(cause.delta_us))} {'more' if cause.delta_us > 0 else 'less'}"
+    detail = f" ({cause.detail})" if cause.detail and cause.name in ("guards", "launch", "kernel") else ""
+    return [f"{claim}, {how_much} because it spends {amount} on {cause_words(cause.name, comparison.view)}{detail}."]
+
+
+def _advice(results: Results) -> str:
+    runs, best = runs_by_name(results), backend_to_use(results)
+    if results.command == "profile" and any(each.simulated for each in results.comparisons):
+        return "Only a real GPU can show which backend to use."
+    baseline = runs.get(results.comparisons[0].baseline)
+    if not (best and baseline):
+        return ""
+    others = [each for each in results.comparisons if each.candidate in runs]
+    if all(runs[each.candidate].backend == baseline.backend for each in others):
+        return ""
+    wrong = [
+        each.candidate for each in others if each.verdict == "faster" and runs[each.candidate].has("output-mismatch")
+    ]
+    if best is not baseline:
+        return f"Use {best.name}: it is the fastest backend here{' that gives the right outputs' if wrong else ''}."
+    if wrong:
+        return f"Use {best.name} here, because {listed(wrong)} {'gives' if len(wrong) == 1 else 'give'} other outputs."
+    if unclear := [c.candidate for c in others if not c.conclusive and not is_a_control(runs[c.candidate], baseline)]:
+        return f"Use {best.name} for now, and raise --rounds to find out whether {listed(unclear)} would be faster."
+    return f"Use {best.name} here: no other backend is measurably faster."
