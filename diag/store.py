@@ -71,6 +71,10 @@ def check_free(out: PathLike | None) -> None:
         raise DiagError(f"{out} already holds {taken[0]}, and a run is never overwritten. Choose another --out.")
 
 
+def holds_only_a_run(folder: Path) -> bool:
+    return all(path.name in (*_OURS, "trials", ".gitignore") for path in folder.iterdir())
+
+
 def new_folder(out: PathLike | None, label: str) -> Path:
     check_free(out)
     try:
@@ -175,18 +179,22 @@ def load_results(path: Path) -> Results:
 
 
 def why_trace_is_lost(results: Results, run: Run, folder: Path) -> str | None:
-    """A run holds its own trace. One that 0.1.0 saved, or that was never saved, only has the path of the user's file."""
-    if not run.trace:
+    """A run folder holds its own trace. One from 0.1.0 has only the absolute path of the user's file."""
+    if not (run.trace and Path(run.trace).is_absolute() and results.created):
         return None
-    trace, as_saved = folder / run.trace, "This is the saved result."
+    trace, as_saved = Path(run.trace), "This is the result as it was saved."
     if not trace.is_file():
-        return f"The trace {run.trace} is no longer there. {as_saved}" if Path(run.trace).is_absolute() else None
-    if not (Path(run.trace).is_absolute() and results.created):
-        return None
+        return f"The trace {run.trace} is no longer there. {as_saved}"
     saved_at = datetime.fromisoformat(results.created).timestamp() + 1  # it is rounded down
     saved_at = min(saved_at, (folder / RESULTS).stat().st_mtime) if (folder / RESULTS).exists() else saved_at
     is_newer = max(trace.stat().st_mtime, trace.stat().st_ctime) > saved_at
     return f"The trace {run.trace} has been modified since this run was saved. {as_saved}" if is_newer else None
+
+
+def trace_of(results: Results, run: Run, folder: Path) -> Path | None:
+    """The file that the run's figures come from, if it is still there."""
+    is_there = run.trace and (folder / run.trace).is_file() and not why_trace_is_lost(results, run, folder)
+    return folder / str(run.trace) if is_there else None
 
 
 def _load_timelines(file: Path) -> list[RunTimeline | None]:

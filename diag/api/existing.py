@@ -117,12 +117,9 @@ def _diagnose_saved(path: Path, options: ReadOptions, progress: Progress | None,
     else:
         results = store.load_results(path)
         traces = list(dict.fromkeys(folder / run.trace for run in results.runs if run.trace))
-        is_whole = traces and not any(store.why_trace_is_lost(results, run, folder) for run in results.runs)
-        if (
-            results.command in ("analyze", "nsys")
-            and is_whole
-            and (options.choices != (StepChoice(),) or options.peaks)
-        ):
+        is_whole = traces and all(store.trace_of(results, run, folder) for run in results.runs if run.trace)
+        is_changed = options.choices != (StepChoice(),) or options.peaks
+        if results.command in ("analyze", "nsys") and is_whole and is_changed:
             return diagnose_traces(traces, options, progress)
         results.notes.append("These are the saved results. diag did not diagnose the run again.")
     return _with_its_traces(results, folder, options.stage)
@@ -133,7 +130,7 @@ def _with_its_traces(results: Results, folder: Path, stage: Path | None) -> Resu
     for run in results.runs:
         if lost := store.why_trace_is_lost(results, run, folder):
             run.warnings.append(lost)
-            run.trace = None
+        run.trace = run.trace if store.trace_of(results, run, folder) else None
     if stage:
         stage_traces(results, folder, stage)
     for run in results.runs:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diag import store
+from diag.api.saving import make_way_for_a_retry
 from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_evidence, diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError
@@ -173,6 +174,8 @@ def run_script(
     else:
         results = _conclude(folder, evidence_folder)
     results.script_status, results.interrupted = status, interrupted
+    if results.unsaved and job is None:
+        make_way_for_a_retry(results, folder)
     return results
 
 

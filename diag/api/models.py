@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from diag.api.saving import make_way_for_a_retry
 from diag.diagnose.folder import diagnose_folder, diagnose_unsaved
 from diag.errors import DiagError
 from diag.experiments.trials import try_fixes as run_trials
 from diag.gates import enforce
 from diag.recording.options import MAX_CYCLE, PICKLE_PREFIX, Job, check_target, make_options
 from diag.recording.parent.jobs import jobs_for, new_scheduler
-from diag.recording.parent.scheduler import Progress
+from diag.recording.parent.scheduler import Progress, Scheduler
 from diag.recording.pickled_target import pack
 from diag.report.publish import publish
 from diag.results import Results
@@ -44,20 +45,17 @@ def profile(
     """
     codes = known_codes(fail_on)
     settings = make_options(**options)
+    if not budget >= 0:
+        raise DiagError(f"--budget must be a number of seconds, not {budget}.")
     if try_fixes and settings.simulate:
         raise DiagError("--try-fixes needs real times and outputs, so it cannot go with --simulate.")
     with _as_target(model, inputs, step) as (target, label):
         jobs = jobs_for(target, backends, settings)
         with new_scheduler("profile", label, jobs, out, progress) as scheduler:
             scheduler.profile()
-        if scheduler.unsaved:
-            return diagnose_unsaved(scheduler.manifest, [w.evidence for w in scheduler.workers], scheduler.unsaved)
-        results = diagnose_folder(scheduler.folder)
-        if try_fixes and not results.interrupted:
-            publish(results, scheduler.folder)
-            run_trials(scheduler, results, budget)
-            results = diagnose_folder(scheduler.folder)
-    return enforce(publish(results, scheduler.folder), codes)
+        if try_fixes and not (scheduler.unsaved or scheduler.manifest.interrupted):
+            run_trials(scheduler, publish(diagnose_folder(scheduler.folder), scheduler.folder), budget)
+    return enforce(_concluded(scheduler), codes)
 
 
 def check(
@@ -80,7 +78,17 @@ def check(
         job = Job(name="check", target=target, backend="eager", options=settings, check=True)
         with new_scheduler("check", label, [job], out, progress) as scheduler:
             scheduler.check()
-    return enforce(publish(diagnose_folder(scheduler.folder), scheduler.folder), codes)
+    return enforce(_concluded(scheduler), codes)
+
+
+def _concluded(scheduler: Scheduler) -> Results:
+    if scheduler.unsaved:
+        results = diagnose_unsaved(scheduler.manifest, [w.evidence for w in scheduler.workers], scheduler.unsaved)
+    else:
+        results = publish(diagnose_folder(scheduler.folder), scheduler.folder)
+    if results.unsaved or any(worker.failure == "disk-full" for worker in scheduler.workers):
+        make_way_for_a_retry(results, scheduler.folder)
+    return results
 
 
 @contextmanager

@@ -150,6 +150,7 @@ def capture_program(
     timeout: float | None = None,
 ) -> Results:
     tool, choices = Nsys.find(nsys), step_choices(step, steps, window)
+    make_options(timeout=timeout)
     if not shutil.which(program[0]):
         raise DiagError(f"{program[0]} was not found, or is not executable.")
     profile_command(tool, Path(), None, flags)

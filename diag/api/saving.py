@@ -1,10 +1,11 @@
-"""Saves the results of `analyze` and `compare` with their own evidence, so that the folder can be moved or sent."""
+"""Saves results with their own evidence, so that the folder can be moved or sent."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from diag import store
@@ -47,6 +48,16 @@ def save(results: Results, out: Out, stage: Path | None) -> Results:
     results.notes += [f"Nothing was saved. {reason}" for reason in reasons]  # the user asked for no folder
     results.unsaved = []
     return results
+
+
+def make_way_for_a_retry(results: Results, folder: Path) -> None:
+    """After a full disk, the same command must work. Renaming needs no space, and loses nothing."""
+    with suppress(OSError, ValueError):
+        if store.holds_only_a_run(folder):
+            places = (folder.with_name(f"{folder.name}.incomplete-{number}") for number in count(1))
+            moved = folder.rename(next(place for place in places if not place.exists()))
+            results.folder = results.folder and str(moved)
+            results.notes.append(f"What was recorded is now in {moved}, so that you can run the same command again.")
 
 
 def stage_traces(results: Results, folder: Path, stage: Path) -> None:

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from diag import store
 from diag.api.existing import analyze
+from diag.api.saving import NewFolder
 from diag.errors import DiagError
 from diag.export.log_folder import ROOT_VARIABLE
-from diag.export.trace_copies import write_annotated, write_for_tensorboard
+from diag.export.perfetto import write_annotated
+from diag.export.profiler_plugin import write_for_tensorboard
 from diag.processes import python_module, stop_tree
-from diag.report.publish import publish
-from diag.results import Results
 
 _START_S = 120
 _ADDRESS = re.compile(r"TensorBoard \S+ at (http://\S+/)")
@@ -36,24 +36,26 @@ class Server:
             raise DiagError(f"TensorBoard stopped by itself, with status {self.process.wait()}.")
 
 
-def _open(run: Path) -> tuple[Path, Results]:
-    if store.is_results_file(run / store.RESULTS):
-        return run, store.load_results(run)
-    results = analyze(run)
-    folder = store.new_folder(None, run.name.partition(".")[0])
-    return folder, publish(results, folder)
-
-
 def write_perfetto(run: Path) -> list[Path]:
-    folder, results = _open(run)
-    runs = [each for each in results.runs if each.trace]
-    names = store.distinct_slugs(each.name for each in runs)
+    is_saved = store.is_results_file(run / store.RESULTS)
+    results = store.load_results(run) if is_saved else analyze(run, out=NewFolder(run.name.partition(".")[0]))
+    if not (folder := run if is_saved else results.folder and Path(results.folder)):
+        raise DiagError(results.notes[-1])
+    # A trace that has just been read has more details than its run keeps.
+    is_fresh = not (is_saved or store.is_run_folder(run) or store.is_results_file(run))
+    traces = [
+        Path(each.source) if is_fresh and each.source else store.trace_of(results, each, folder)
+        for each in results.runs
+    ]
+    names = store.distinct_slugs(each.name for each in results.runs)
     files = [
-        write_annotated(folder, each, folder / "perfetto" / f"{name}.json.gz")
-        for each, name in zip(runs, names, strict=True)
+        write_annotated(trace, each, folder / "perfetto" / f"{name}.json.gz")
+        for trace, each, name in zip(traces, results.runs, names, strict=True)
+        if trace
     ]
     if not files:
-        raise DiagError(f"{run} has no trace to annotate.")
+        lost = (store.why_trace_is_lost(results, each, folder) for each in results.runs)
+        raise DiagError(f"{run} has no trace to annotate. {next(filter(None, lost), '')}".strip())
     return files
 
 

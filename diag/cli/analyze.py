@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from diag.cli import options, output
+from diag.cli.settings import without_overruled
 
 
 @click.command("analyze")
@@ -28,5 +29,5 @@ def command(paths: tuple[str, ...], as_json: bool, out: str | None, fail_on: lis
 
     with output.reading_progress() as progress:
         folder = out or NewFolder(Path(paths[0]).name.partition(".")[0])
-        results = analyze(*paths, out=folder, progress=progress, **settings)
+        results = analyze(*paths, out=folder, progress=progress, **without_overruled(settings))
     return output.conclude(results, as_json, fail_on)

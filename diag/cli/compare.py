@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from diag.cli import options, output
+from diag.cli.settings import without_overruled
 from diag.errors import suggest
 from diag.gates import MEASURES
 
@@ -62,5 +63,7 @@ def command(
     from diag.api.saving import NewFolder
 
     with output.reading_progress() as progress:
-        results = compare(baseline, candidate, out=out or NewFolder("compare"), progress=progress, **settings)
+        results = compare(
+            baseline, candidate, out=out or NewFolder("compare"), progress=progress, **without_overruled(settings)
+        )
     return output.conclude(results, as_json, fail_on, max_slowdown, max_increase)

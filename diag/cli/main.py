@@ -1,10 +1,14 @@
 """The `diag` command. Expected errors are caught here, once."""
 
+import errno
 import gc
 import io
+import os
 import signal
 import sys
+import tempfile
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +21,8 @@ from diag.gates import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from diag.invocation import set_command_line
 from diag.units import for_log
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = "Cannot write a file, because a disk is full. Free some space, or set TMPDIR and --out to another disk."
 # Listed here so that --help need not import them.
 _COMMANDS = {
     "profile": "Time, trace and diagnose a model under each backend.",
@@ -60,20 +66,28 @@ def cli(context: click.Context) -> None:
     apply_settings(context, lambda: {name: import_module(f"diag.cli.{name}").command for name in _COMMANDS})
 
 
-class _UnreadPipe(io.FileIO):
-    """Drops what nobody reads, as after `| head`. click and rich would exit with 1, which is a gate's alone."""
+class _Output(io.FileIO):
+    """Drops what cannot be written, so that the command still ends well. click and rich would exit with a gate's 1."""
+
+    failure: str | None = None
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
-        except BrokenPipeError:
+        except BrokenPipeError:  # as after `| head`, which wants no more
+            return len(data)
+        except OSError as error:
+            self.failure = error.strerror
             return len(data)
 
 
-def _forgiving(stream: Any) -> Any:
+def _forgiving(stream: Any, descriptor: int) -> Any:
+    if stream is None:  # it is closed. Writes must still fail, and no file that diag opens may take its number
+        os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
+        return io.TextIOWrapper(io.BufferedWriter(_Output(descriptor, "w", closefd=False)), errors="replace")
     try:
-        pipe = _UnreadPipe(stream.fileno(), "w", closefd=False)
-    except (AttributeError, OSError, ValueError):  # closed, or replaced by something that is no file
+        pipe = _Output(stream.fileno(), "w", closefd=False)
+    except (AttributeError, OSError, ValueError):  # replaced by something that is no file
         return stream
     if pipe.isatty():
         stream.reconfigure(errors="replace")
@@ -85,12 +99,23 @@ def main() -> None:
     for name in ("SIGTERM", "SIGHUP"):  # so that workers are stopped and results kept; nohup stays in force
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), signal.default_int_handler)
-    sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
+    sys.stdout, sys.stderr = _forgiving(sys.stdout, 1), _forgiving(sys.stderr, 2)
     set_command_line(["diag", *sys.argv[1:]])
     gc.set_threshold(20_000)  # nearly all that a command makes is kept to the end
-    status = _status()
+    output, status = sys.stdout, _status()
+    output.flush()
+    if failure := getattr(getattr(getattr(output, "buffer", None), "raw", None), "failure", None):
+        click.echo(f"diag: Cannot write to standard output: {failure}. Any run folder was saved.", err=True)
+        status = status or BAD_INPUT
     gc.freeze()  # spares the last collection at exit
     sys.exit(status)
+
+
+def _has_temporary_folder() -> bool:
+    """tempfile says that it found none, where each is full."""
+    with suppress(FileNotFoundError):
+        return bool(tempfile.gettempdir())
+    return False
 
 
 def _status() -> int | None:
@@ -108,6 +133,9 @@ def _status() -> int | None:
     except Exception as error:
         if isinstance(error, OSError) and error.filename:  # a path that cannot be listed or looked at
             click.echo(f"diag: Cannot use {for_log(str(error.filename))}: {error.strerror}.", err=True)
+            return BAD_INPUT
+        if isinstance(error, OSError) and (error.errno in _DISK_FULL or not _has_temporary_folder()):
+            click.echo(f"diag: {_NO_ROOM}", err=True)
             return BAD_INPUT
         traceback.print_exc()
         click.echo("diag: that is a fault in diag itself. Please report it, with the lines above.", err=True)

@@ -1,8 +1,10 @@
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from diag.cli import options, output
+from diag.cli.settings import without_overruled
 from diag.errors import DiagError
 from diag.invocation import hide_last_arguments, hide_values_of
 from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX
@@ -42,11 +44,12 @@ def command(
 
     program, flags = ctx.meta["program"], list(rest)
     target = None if program else _take_target(flags)
-    for_program = {name: settings.pop(name) for name in ("capture_range", "step", "steps", "window")}
+    for_program = without_overruled({name: settings.pop(name) for name in ("capture_range", "step", "steps", "window")})
     shared: dict[str, Any] = {name: settings.pop(name) for name in ("out", "nsys")} | {"flags": flags}
     if program and flags and not flags[0].startswith("-"):
         raise DiagError("Give a TARGET or a program after --, not both.")
-    if target and (for_program["capture_range"] or for_program["step"] or for_program["steps"]):
+    typed = [name for name in for_program if ctx.get_parameter_source(name) == ParameterSource.COMMANDLINE]
+    if target and set(typed) - {"window"}:
         raise DiagError("--range, --step and --steps are for a program. With a TARGET, diag marks the steps itself.")
     if dry_run:
         del shared["out"]

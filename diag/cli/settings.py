@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from diag.cli.options import comma_list
 from diag.errors import DiagError, suggest
 
 IGNORED = "diag.ignored"  # in click's meta: the codes that are accepted everywhere
 _NOT_SETTINGS = ("out", "help")  # a run folder is never used twice
+_SWEPT = ("batch-size", "seq-len", "dtype")  # only a sweep takes several
+_STEP_CHOICES = {"step": None, "steps": None, "window": "steps"}  # each with its value when unused
 _OUR_NAME = r"(torch[-_]?)?diag"
 _NAMES_OUR_TABLE = re.compile(rf"""(?i)(?<![\w-]){_OUR_NAME}["']?[ \t]*[\].=]""".encode())  # as a table or a key
 
@@ -29,11 +33,50 @@ def apply_settings(context: click.Context, all_commands: Callable[[], dict[str, 
             raise DiagError(f"{file}: [tool.diag] has no setting '{key}'. {suggest(key, known)}")
         if isinstance(value, dict):
             raise DiagError(f"{file}: '{key}' takes a value or a list, and not a table.")
-    context.meta[IGNORED] = [entry(str(code)).code for code in _as_list(table.get("ignore", []))]
-    context.default_map = {
-        name: {str(own[key].name): _as_typed(own[key], value) for key, value in table.items() if key in own}
-        for name, own in options.items()
+    try:
+        ignored = [code for item in _as_list(table.get("ignore", [])) for code in comma_list(str(item))]
+        context.meta[IGNORED] = [entry(code).code for code in ignored]
+    except DiagError as error:
+        raise DiagError(f"{file}: the setting 'ignore' is wrong. {error}") from None
+    name = context.invoked_subcommand or ""
+    own = {
+        key: value
+        for key, value in table.items()
+        if key in options[name] and (name == "sweep" or not _is_for_sweeps(key, value))
     }
+    context.default_map = {
+        name: {str(options[name][key].name): _checked(file, key, options[name][key], own[key]) for key in own}
+    }
+
+
+def without_overruled(values: dict[str, Any]) -> dict[str, Any]:
+    """Only one choice of steps can hold, so a flag for one overrules a setting for another."""
+    source = click.get_current_context().get_parameter_source
+    typed = {
+        name
+        for name in _STEP_CHOICES
+        if source(name) == ParameterSource.COMMANDLINE and values[name] not in ("range", "steps")
+    }
+    from_file = (
+        name for name in _STEP_CHOICES if source(name) == ParameterSource.DEFAULT_MAP and values[name] != "range"
+    )
+    return values | {name: _STEP_CHOICES[name] for name in from_file if typed}
+
+
+def _is_for_sweeps(key: str, value: Any) -> bool:
+    return key in _SWEPT and len(comma_list(",".join(map(str, _as_list(value))))) > 1
+
+
+def _checked(file: Path | None, key: str, option: click.Option, value: Any) -> Any:
+    """click would blame a flag that the user never typed."""
+    if option.is_flag and not isinstance(value, bool):
+        raise DiagError(f"{file}: the setting '{key}' must be true or false, not {value!r}.")
+    typed, context = _as_typed(option, value), click.Context(click.Command(key))
+    try:
+        option.process_value(context, typed)
+    except (click.BadParameter, DiagError) as error:
+        raise DiagError(f"{file}: the setting '{key}' is wrong. {error}") from None
+    return typed
 
 
 def _table() -> tuple[Path | None, dict[str, Any]]:

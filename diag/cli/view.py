@@ -5,10 +5,8 @@ import click
 
 @click.command("view")
 @click.argument("run", type=click.Path(path_type=Path))
-@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: a free one]")
-@click.option(
-    "--perfetto", is_flag=True, help="Start nothing: write traces with gap causes and findings, for Perfetto."
-)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="The port.  [default: a free one]")
+@click.option("--perfetto", is_flag=True, help="Instead, write the traces for Perfetto, with gap causes and findings.")
 def command(run: Path, port: int, perfetto: bool) -> None:
     """Open RUN, a run, a trace or a folder of them, in TensorBoard, on this machine only. Ctrl-C stops it."""
     from diag.api import viewers

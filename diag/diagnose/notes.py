@@ -19,7 +19,8 @@ def caveats_on(steps: Steps, evidence: Evidence) -> list[str]:
         caveats.append("The trace holds no kernels and no operators, so it cannot show where a step's time goes.")
     elif not view.is_asynchronous and timeline.machine_has_gpu and not (evidence.is_live or view.unseen_device):
         caveats.append(
-            "No GPU activity was recorded. If the model ran on a GPU, the kernel time here is only the cost of launches."
+            "No GPU activity was recorded. If the model ran on a GPU, the kernel time here is only the "
+            "cost of launches."
         )
     return caveats
 
@@ -52,7 +53,7 @@ def notes_on(steps: Steps, stacks: Steps | None, evidence: Evidence) -> list[str
         notes.append(
             f"The typical step leaves out {plural(len(long), 'far longer step')}, of up to "
             f"{duration(walls[long].max() / 1e3)} (step {windows.number[long[walls[long].argmax()]]}). "
-            f"The mean of all the steps is {duration(walls.mean() / 1e3)}."
+            f"The mean of all the traced steps is {duration(walls.mean() / 1e3)}."
         )
     if len(view.events(Role.FRAME)):
         notes.append("The trace was recorded with stacks, which can nearly double host time.")

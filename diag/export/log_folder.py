@@ -5,13 +5,14 @@ import os
 import subprocess
 import tempfile
 import threading
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from diag import store
 from diag.errors import DiagError
-from diag.export.trace_copies import write_annotated
+from diag.export.perfetto import write_annotated
 from diag.processes import python_module
 from diag.trace.recognise import looks_like_trace
 
@@ -50,53 +51,66 @@ def entries(root: Path) -> dict[str, Entry]:
         paths = [Path(folder)] if is_run else [path for name in files if looks_like_trace(path := Path(folder, name))]
         for path in paths:
             name = os.fsencode(path.relative_to(root).as_posix()).decode(errors="replace")
-            found.append(Entry(name, path, (path / str(marker) if is_run else path).stat().st_mtime))
+            with suppress(FileNotFoundError):  # the tab lists the folder again and again, while others change it
+                found.append(Entry(name, path, (path / str(marker) if is_run else path).stat().st_mtime))
+    return _newest_first(found)
+
+
+def entries_of_spec(spec: str) -> dict[str, Entry]:
+    """For TensorBoard's --logdir_spec: folders with commas between them, each with an optional `name:` before it."""
+    found = []
+    for item in filter(None, spec.split(",")):
+        name, colon, path = item.partition(":")
+        prefix, root = (name, path) if colon and not item.startswith("/") else (item, item)
+        for entry in entries(Path(root).expanduser()).values():
+            found.append(replace(entry, name=prefix if entry.name == "." else f"{prefix}/{entry.name}"))
+    return _newest_first(found)
+
+
+def _newest_first(found: list[Entry]) -> dict[str, Entry]:
     return {entry.name: entry for entry in sorted(found, key=lambda entry: -entry.modified)}
 
 
 class Analyses:
-    """Nothing is written under the log folder."""
+    """Nothing is written under the log folder, and a saved run is shown as it was saved."""
 
     def __init__(self, parent: str | None = None) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="diag-view-", dir=parent)
         self._lock = threading.Lock()
 
     def folder(self, entry: Entry) -> Path:
-        """A run folder with a page that is up to date."""
-        changed = _changed_traces(entry)
-        if (entry.path / store.REPORT_PAGE).is_file() and not changed:
+        """A run folder that has a page."""
+        if (entry.path / store.REPORT_PAGE).is_file():
             return entry.path
-        sources = changed or [entry.path]
-        out = self._place(*sources, *(source.stat().st_mtime_ns for source in sources))
+        out = self._place(entry.path, entry.path.stat().st_ctime_ns)
         with self._lock:
             if not (out / store.REPORT_PAGE).exists():
                 # In a process of its own, so that a large trace's memory does not stay in TensorBoard's.
                 command = [*python_module("diag.cli.main"), "analyze", "--out", str(out), "--"]
-                done = subprocess.run([*command, *map(os.path.abspath, sources)], capture_output=True)
+                done = subprocess.run([*command, os.path.abspath(entry.path)], capture_output=True)
                 if not (out / store.REPORT_PAGE).exists():
                     raise DiagError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
         return out
 
-    def traced_runs(self, entry: Entry) -> list[str]:
-        return [run.name for run in store.load_results(self.folder(entry)).runs if run.trace]
+    def views(self, entry: Entry) -> dict[str, object]:
+        """The runs whose whole traces can be shown, and why others' cannot."""
+        results = store.load_results(folder := self.folder(entry))
+        lost = (store.why_trace_is_lost(results, run, folder) for run in results.runs)
+        traces = [run.name for run in results.runs if store.trace_of(results, run, folder)]
+        return {"traces": traces, "notice": next(filter(None, lost), "")}
 
     def annotated(self, entry: Entry, name: str) -> Path:
-        folder = self.folder(entry)
-        run = next((run for run in store.load_results(folder).runs if run.name == name and run.trace), None)
-        if run is None:
+        results = store.load_results(folder := self.folder(entry))
+        run = next((run for run in results.runs if run.name == name), None)
+        if not (run and (trace := store.trace_of(results, run, folder))):
             raise DiagError(f"{entry.name} has no trace of {name}.")
         copy = self._place(folder, entry.modified, name).with_suffix(".json.gz")
-        with self._lock:
-            return copy if copy.exists() else write_annotated(folder, run, copy)
+        with self._lock:  # a bare trace has more details than its run keeps
+            return (
+                copy
+                if copy.exists()
+                else write_annotated(entry.path if entry.path.is_file() and run.source else trace, run, copy)
+            )
 
     def _place(self, *key: object) -> Path:
         return Path(self._scratch.name, hashlib.sha256(ascii(key).encode()).hexdigest()[:20])
-
-
-def _changed_traces(entry: Entry) -> list[Path]:
-    """All of an analysis's traces, if one is newer than it."""
-    if not (entry.path / store.RESULTS).is_file() or (results := store.load_results(entry.path)).command != "analyze":
-        return []
-    traces = list(dict.fromkeys(entry.path / run.trace for run in results.runs if run.trace))
-    times = [trace.stat().st_mtime for trace in traces if trace.is_file()]
-    return traces if len(times) == len(traces) and max(times, default=0) > entry.modified else []

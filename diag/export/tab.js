@@ -1,22 +1,18 @@
-// TensorBoard calls render() inside the tab's own frame. What is shown is kept in the outer window's address.
-const PAGE = "";
-const OPEN_TRACKS = JSON.stringify([{ id: "dev.perfetto.ExpandTracksByRegex", args: [".*"] }]);
+// TensorBoard calls render() inside the tab's own frame. The outer window's address says what is shown.
+const RUN = "diagRun", TRACE = "diagTrace", PAGE = "", POLL_MS = 3000;
+const START_UP = [
+  { id: "dev.perfetto.ExpandTracksByRegex", args: [".*"] },
+  { id: "dev.perfetto.PinTracksByRegex", args: ["idle gaps.*idle gaps", "path"] },
+];
 // Without a page named, this copy of Perfetto looks for a trace on a port of its own.
-const PERFETTO = `./perfetto/index.html#!/viewer?hideSidebar=true&startupCommands=${encodeURIComponent(OPEN_TRACKS)}`;
+const PERFETTO = `./perfetto/index.html#!/viewer?hideSidebar=true&startupCommands=${encodeURIComponent(JSON.stringify(START_UP))}`;
+const NOTHING_YET = "There is no run or trace here. Make one with `diag profile`, and it will appear.";
 
 function element(tag, label, style) {
   const made = document.createElement(tag);
   made.setAttribute("aria-label", label);
   Object.assign(made.style, style);
   return made;
-}
-
-function followTheme() {
-  const apply = () => {
-    document.documentElement.style.colorScheme = top.document.body.classList.contains("dark-mode") ? "dark" : "light";
-  };
-  new MutationObserver(apply).observe(top.document.body, { attributeFilter: ["class"] });
-  apply();
 }
 
 async function fetched(route, query = {}) {
@@ -38,60 +34,127 @@ function whenReady(frame) {
   });
 }
 
-export async function render() {
-  followTheme();
-  Object.assign(document.body.style, {
-    margin: 0, height: "100vh", display: "flex", flexDirection: "column", font: "14px system-ui", background: "Canvas",
-  });
-  const bar = element("nav", "diag", { display: "flex", flexWrap: "wrap", gap: "8px", padding: "8px", alignItems: "center" });
-  const runs = element("select", "Run", { maxWidth: "100%" }), views = element("select", "View", { maxWidth: "100%" });
-  const status = element("span", "Status");
-  status.setAttribute("role", "status");
-  bar.append(runs, views, status);
-  document.body.append(bar);
-  let frame = null, turn = 0;
+function chosenInAddress() {
+  const query = new URLSearchParams(top.location.search);
+  return { run: query.get(RUN), view: query.get(TRACE) ?? PAGE };
+}
 
-  async function show() {
-    const own = ++turn, address = new URLSearchParams(top.location.search);
-    const labels = await (await fetched("labels")).json();
-    const run = address.get("diagRun") ?? labels[0]?.[0], view = address.get("diagTrace") ?? PAGE;
-    frame?.remove(); // a new frame each time adds nothing to the history, so Back goes to the run before
-    runs.replaceChildren(...labels.map(([name, label]) => new Option(label, name)));
-    runs.value = run;
-    runs.hidden = views.hidden = !labels.length;
-    if (run === undefined) throw new Error("There is no run or trace here. Make one with `diag profile`, and refresh.");
-    status.textContent = "Loading…";
-    const traces = await (await fetched("traces", { run })).json();
-    if (own !== turn) return;
-    views.replaceChildren(new Option("Report", PAGE), ...traces.map((name) => new Option(`Whole trace: ${name}`, name)));
-    views.value = view;
-    frame = element("iframe", "diag report", { border: 0, flex: 1, width: "100%" });
+function addressWith({ run, view }, address = top.location) {
+  const changed = new URL(address, top.location);
+  for (const [key, value] of [[RUN, run], [TRACE, view]]) {
+    if (value) changed.searchParams.set(key, value);
+    else changed.searchParams.delete(key);
+  }
+  return changed;
+}
+
+// TensorBoard's router writes back the query that it saw at load, as on Back or a change of theme. Ours is kept out of that.
+function guardAddress() {
+  for (const method of ["pushState", "replaceState"]) {
+    top.history[method] = (state, title, address) => setAddress(method, chosenInAddress(), address ?? top.location, state);
+  }
+}
+
+function setAddress(method, choice, address = top.location, state = top.history.state) {
+  top.History.prototype[method].call(top.history, state, "", addressWith(choice, address));
+}
+
+class Tab {
+  constructor() {
+    this.runs = element("select", "Run", { maxWidth: "100%" });
+    this.views = element("select", "View", { maxWidth: "100%" });
+    this.status = element("span", "Status");
+    this.status.setAttribute("role", "status");
+    this.frame = this.shown = this.listed = null;
+    const bar = element("nav", "diag", { display: "flex", flexWrap: "wrap", gap: "8px", padding: "8px", alignItems: "center" });
+    bar.append(this.runs, this.views, this.status);
+    document.body.append(bar);
+    this.runs.onchange = () => this.choose(this.runs.value, PAGE);
+    this.views.onchange = () => this.choose(this.runs.value, this.views.value);
+    addEventListener("message", (event) => this.onMessage(event));
+  }
+
+  onMessage({ source, data }) {
+    if (source !== this.frame?.contentWindow) return;
+    if (data?.wantsTheme) this.applyTheme();
+    if (data?.cell) this.choose(this.shown.run === "." ? data.cell : `${this.shown.run}/${data.cell}`, PAGE); // of a sweep
+  }
+
+  applyTheme() {
+    const theme = top.document.body.classList.contains("dark-mode") ? "dark" : "light";
+    document.documentElement.style.colorScheme = theme;
+    if (this.shown?.view === PAGE) this.frame?.contentWindow.postMessage({ theme }, location.origin);
+    else this.frame?.contentWindow.app?.settings.get("theme")?.set(theme);
+  }
+
+  choose(run, view) {
+    setAddress("pushState", { run, view });
+    this.followAddress();
+  }
+
+  async listRuns() {
+    const labels = await (await fetched("labels")).text();
+    if (labels === this.listed) return;
+    this.listed = labels;
+    this.runs.replaceChildren(...JSON.parse(labels).map(([name, label]) => new Option(label, name)));
+    this.runs.hidden = this.views.hidden = !this.runs.length;
+    this.runs.value = chosenInAddress().run;
+    if (!this.frame) this.shown = null; // what could not be shown may be there now
+    await this.followAddress();
+  }
+
+  // What is already shown is left alone, so that it keeps its zoom.
+  async followAddress() {
+    if (chosenInAddress().run === null && this.runs.length) setAddress("replaceState", { run: this.runs.options[0].value, view: PAGE });
+    const choice = chosenInAddress();
+    if (choice.run === this.shown?.run && choice.view === this.shown.view) return;
+    this.shown = choice;
+    this.frame?.remove(); // a new frame adds nothing to the history, so Back goes to the run before
+    this.frame = null;
+    this.runs.value = choice.run;
+    this.views.replaceChildren(new Option("Report", PAGE));
+    this.status.textContent = choice.run === null ? NOTHING_YET : "Loading…";
+    try {
+      if (choice.run !== null) await this.load(choice);
+    } catch (error) {
+      if (choice === this.shown) this.status.textContent = error.message;
+    }
+  }
+
+  async load(choice) {
+    const { run, view } = choice, { traces, notice } = await (await fetched("traces", { run })).json();
+    if (choice !== this.shown) return;
+    if (view !== PAGE && !traces.includes(view)) {
+      setAddress("replaceState", { run, view: PAGE });
+      return this.followAddress();
+    }
+    this.views.append(...traces.map((name) => new Option(`Whole trace: ${name}`, name)));
+    this.views.value = view;
+    const frame = this.frame = element("iframe", "diag report", { border: 0, flex: 1, width: "100%" });
     frame.src = view === PAGE ? `./report?${new URLSearchParams({ run })}` : PERFETTO;
     document.body.append(frame);
     if (view !== PAGE) {
       const [response] = await Promise.all([fetched("trace", { run, name: view }), whenReady(frame)]);
       const buffer = await response.arrayBuffer();
-      if (own === turn) frame.contentWindow.postMessage({ perfetto: { buffer, title: view } }, location.origin);
+      if (choice !== this.shown) return;
+      frame.contentWindow.postMessage({ perfetto: { buffer, title: view } }, location.origin);
+      this.applyTheme();
     }
-    status.textContent = "This tab works offline. PYTORCH_PROFILER does not.";
+    this.status.textContent = notice;
   }
+}
 
-  const refresh = () => show().catch((error) => { status.textContent = error.message; });
-  function choose(run, view) {
-    const address = new URL(top.location);
-    address.searchParams.set("diagRun", run);
-    if (view === PAGE) address.searchParams.delete("diagTrace");
-    else address.searchParams.set("diagTrace", view);
-    top.history.pushState(top.history.state, "", address);
-    refresh();
-  }
-  runs.onchange = () => choose(runs.value, PAGE);
-  views.onchange = () => choose(runs.value, views.value);
-  top.addEventListener("popstate", refresh);
-  addEventListener("message", (event) => { // a sweep's page asks for one of its cells
-    if (event.source === frame?.contentWindow && event.data?.cell) {
-      choose(runs.value === "." ? event.data.cell : `${runs.value}/${event.data.cell}`, PAGE);
-    }
+export async function render() {
+  Object.assign(document.body.style, {
+    margin: 0, height: "100vh", display: "flex", flexDirection: "column", font: "14px system-ui", background: "Canvas",
   });
-  await refresh();
+  guardAddress();
+  const tab = new Tab();
+  new MutationObserver(() => tab.applyTheme()).observe(top.document.body, { attributeFilter: ["class"] });
+  tab.applyTheme();
+  top.addEventListener("popstate", () => tab.followAddress());
+  for (;;) {
+    if (tab.listed === null || (!document.hidden && innerWidth)) await tab.listRuns().catch(() => {}); // the server may be gone
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  }
 }

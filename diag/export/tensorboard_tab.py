@@ -16,7 +16,7 @@ from tensorboard.plugins import base_plugin
 
 from diag import store
 from diag.errors import DiagError
-from diag.export.log_folder import ROOT_VARIABLE, Analyses, Entry, entries
+from diag.export.log_folder import ROOT_VARIABLE, Analyses, Entry, entries, entries_of_spec
 
 Application = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 Query = dict[str, str]
@@ -31,11 +31,12 @@ class DiagTab(base_plugin.TBPlugin):
     def __init__(self, context: Any) -> None:
         shown = os.environ.get(ROOT_VARIABLE)
         self._root = Path(shown or context.logdir) if shown or context.logdir else None
+        self._spec = getattr(context.flags, "logdir_spec", "")
         self._is_asked_for = bool(shown)
         self._analyses = Analyses(context.logdir if shown else None)
 
     def _entries(self) -> dict[str, Entry]:
-        return entries(self._root) if self._root else {}
+        return entries(self._root) if self._root else entries_of_spec(self._spec or "")
 
     def is_active(self) -> bool:
         return self._is_asked_for or bool(self._entries())
@@ -49,7 +50,7 @@ class DiagTab(base_plugin.TBPlugin):
             "/index.js": _serving("text/javascript", lambda query: script.read_bytes()),
             "/runs": _serving_json(lambda query: [name for name, e in self._entries().items() if e.path.is_dir()]),
             "/labels": _serving_json(lambda query: [[name, entry.label] for name, entry in self._entries().items()]),
-            "/traces": _serving_json(lambda query: analyses.traced_runs(self._entry(query))),
+            "/traces": _serving_json(lambda query: analyses.views(self._entry(query))),
             "/report": _serving(
                 "text/html; charset=utf-8",
                 lambda query: (analyses.folder(self._entry(query)) / store.REPORT_PAGE).read_bytes(),
@@ -105,11 +106,15 @@ def _perfetto(environ: dict[str, Any], start_response: Callable[..., Any]) -> It
 
 def main() -> None:
     """TensorBoard for `diag view`. It ends when its standard input closes, so it cannot outlive a killed parent."""
-    from tensorboard.main import run_main
+    from tensorboard import default, main_lib, program
 
     def end_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    run_main()
+    main_lib.global_init()
+    # The bare address opens the first active tab, and torch-tb-profiler's needs the internet.
+    server = program.TensorBoard(sorted(default.get_plugins(), key=lambda plugin: plugin is not DiagTab))
+    server.configure(sys.argv)
+    sys.exit(server.main())

@@ -12,6 +12,7 @@ class Fault(Enum):
         r"(?i)out of memory|can't allocate memory|failed to allocate memory|_STATUS_\w*ALLOC(ATION)?_FAILED"
         r"|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_NOT_INITIALIZED"  # when there is no room for a handle
     )
+    DISK_FULL = r"No space left on device|Disk quota exceeded|File too large|No usable temporary directory"
     DEVICE_BUSY = r"busy or unavailable"
     NO_CUDA = r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs"
     NO_SUCH_GPU = r"invalid device ordinal|Invalid device id"

@@ -19,6 +19,7 @@ from diag.evidence import Location
 from diag.privacy import quoted, redact
 from diag.recording.failures import first_error
 from diag.results import Caller
+from diag.results.terms import IGNORE_COMMENT
 from diag.trace.names import TRANSPARENT_FILE
 from diag.units import shorten
 
@@ -109,7 +110,10 @@ def source_text(file: str, line: int) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _as_saved(source: str) -> str:
-    return shorten(redact(source, is_source=True), 200)
+    """A comment that accepts a finding is kept, however far along the line it is."""
+    whole = redact(source, is_source=True)
+    kept = shorten(whole, 200)
+    return "  ".join([kept, *(found[0] for found in IGNORE_COMMENT.finditer(whole) if found[0] not in kept)])
 
 
 def stack() -> Frames:

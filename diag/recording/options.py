@@ -11,6 +11,7 @@ from diag.errors import DiagError, suggest
 from diag.gpus import parse_gpus, parse_peaks
 from diag.units import printable
 
+_LARGEST = 10**9  # as a timeout, far more is beyond what the system can wait for
 MAX_CYCLE = 64  # inputs taken from a generator
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64", "half": "float16"}
 PIPELINES = ("text-to-image", "image-to-image", "inpainting", "controlnet", "if")
@@ -85,8 +86,8 @@ def make_options(**values: Any) -> Options:
     except msgspec.ValidationError as error:
         raise DiagError(f"Bad option: {error}.") from None
     for name in ("batch_size", "seq_len", "new_tokens", "inference_steps", "image_size", "rounds", "timeout"):
-        if (value := getattr(options, name)) is not None and not value > 0:
-            raise DiagError(f"{name} must be above zero, not {value}.")
+        if (value := getattr(options, name)) is not None and not 0 < value < _LARGEST:
+            raise DiagError(f"{name} must be above zero and below {_LARGEST:,}, not {value}.")
     if options.device and not re.fullmatch(r"cpu|(cuda|xpu|mps|mtia)(:\d+)?", options.device):
         raise DiagError(f"Unknown device '{options.device}'. Use cpu, cuda, cuda:N, xpu, mps or mtia.")
     if options.simulate is not None:

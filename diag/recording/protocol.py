@@ -10,7 +10,7 @@ from diag.evidence import Evidence
 REPLY_MARK = b"diag-reply "  # start-up hooks may print before the worker takes over its output
 JOB_FILE, REPLY_FILE = "job.json", "replies"  # for an unattended worker
 TRACE_TURNS = 8
-Failure = Literal["bad-input", "unavailable", "out-of-memory", "device-busy", "failed"]
+Failure = Literal["bad-input", "unavailable", "out-of-memory", "device-busy", "disk-full", "failed"]
 
 
 class Stage(Enum):

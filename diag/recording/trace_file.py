@@ -1,7 +1,9 @@
 """Saves the profiler's trace in a run folder."""
 
+import errno
 import gzip
 import mmap
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -22,6 +24,8 @@ def save_trace(export: Callable[[str], None], path: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="diag-") as scratch, gzip.open(packed, "wb", compresslevel=1) as target:
             export(plain := str(Path(scratch, path.stem)))
+            if not (Path(plain).exists() and Path(plain).stat().st_size):  # torch only logs a failed write
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir())
             with open(plain, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as trace:
                 changes = [(name.span(1), as_saved(name[1])) for name in _RANGE_NAME.finditer(trace)]
                 if own_path := _OWN_PATH.search(trace, max(trace.rfind(b'"traceName"'), 0)):

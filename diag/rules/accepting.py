@@ -1,11 +1,9 @@
 """Findings that the user knows of and accepts. They are still counted, and trip no gate."""
 
-import re
 from collections.abc import Collection
 
 from diag.results import Finding, Results, Run
-
-_COMMENT = re.compile(r"#\s*diag:\s*ignore\[([^\]]*)\]")
+from diag.results.terms import IGNORE_COMMENT
 
 
 def accept(results: Results, codes: Collection[str]) -> bool:
@@ -22,4 +20,4 @@ def accept_in(run: Run, codes: Collection[str] = ()) -> int:
 
 
 def _named_on_its_line(finding: Finding) -> list[str]:
-    return [code.strip() for listed in _COMMENT.findall(finding.source or "") for code in listed.split(",")]
+    return [code.strip() for listed in IGNORE_COMMENT.findall(finding.source or "") for code in listed.split(",")]

@@ -1,4 +1,4 @@
-"""Zip and tar archives, and standard input, as files in a temporary folder."""
+"""Zip and tar archives, standard input and pipes, as files in a temporary folder."""
 
 import re
 import sys
@@ -49,6 +49,12 @@ def _unpack(path: Path, folder: Path) -> Path:
     if path == STANDARD_INPUT:
         path = folder.with_name("stdin")
         _copy(sys.stdin.buffer, path, 0, None)
+    elif path.is_fifo():  # as from <(cat trace.json); the readers need to seek
+        with path.open("rb") as pipe:
+            path = folder.with_name(f"pipe-{folder.name}") / ("trace" if path.name.isdecimal() else path.name)
+            _copy(pipe, path, 0, None)
+    elif path.is_char_device() or path.is_block_device() or path.is_socket():
+        raise DiagError("it is a device, not a trace file")
     try:
         head = head_of(path) if path.is_file() else b""
     except OSError:  # the reader reports it, in that file's own row
@@ -68,7 +74,6 @@ def _unpack(path: Path, folder: Path) -> Path:
                 raise DiagError(f"it holds over {MAX_MEMBERS:,} files")
             target = folder.joinpath(*parts)
             target = target.parent / str(found) / target.name if target.exists() else target
-            target.parent.mkdir(parents=True, exist_ok=True)
             total = _copy(content, target, total, path.stat().st_size)
     if not total:
         raise NoTraces("it holds no traces")
@@ -93,6 +98,7 @@ def _tar_members(path: Path, plain: Path) -> Iterator[tuple[str, IO[bytes]]]:
 
 
 def _copy(source: IO[bytes], target: Path, total: int, packed_bytes: int | None) -> int:
+    target.parent.mkdir(parents=True, exist_ok=True)
     with target.open("wb") as file:
         while piece := source.read(PIECE_BYTES):
             total += len(piece)

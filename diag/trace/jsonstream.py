@@ -16,7 +16,7 @@ from diag.errors import DiagError
 from diag.trace.byte_stream import ByteStream
 
 MAX_EVENT_BYTES = 16 * 1024**2
-MAX_NESTING = 100
+MAX_HEADER_NESTING = 100
 MAX_DAMAGED_EVENTS = 1000  # beyond this, and with fewer good events than bad, the file is no trace
 T = TypeVar("T")
 
@@ -28,7 +28,6 @@ _END_OF_EVENTS = re.compile(r'\}\s*(?=\]\s*(?:,\s*"|\}\s*$|$))')
 _NEXT_EVENT = re.compile(rb"\s*,\s*\{")
 _SEPARATORS = re.compile(r"[\s,]*")
 _STRING_VALUE = re.compile(r'(:\s*")(.{0,4096}?)("(?=[\s}]*,\s*"[\w .%/()-]+"\s*:|\s*\}[\s}]*$))', re.DOTALL)
-_NESTING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])')
 _LENIENT = json.JSONDecoder(strict=False)
 _NOT_A_TRACE = "it is not a trace (expected torch.profiler JSON with traceEvents, or an nsys report or export)"
 
@@ -93,8 +92,8 @@ class EventStream(Generic[T]):
                     return buffer[position:]
                 depth += (text in b"[{") - (text in b"]}")
                 key_at = token.start() if text == _EVENTS_KEY and depth == 1 else None
-                if depth > MAX_NESTING:
-                    raise DiagError(f"it nests deeper than the limit of {MAX_NESTING} levels")
+                if depth > MAX_HEADER_NESTING:
+                    raise DiagError(f"its header nests deeper than the limit of {MAX_HEADER_NESTING} levels")
             if len(buffer) > MAX_EVENT_BYTES:
                 raise DiagError(f"it has no traceEvents in its first {MAX_EVENT_BYTES >> 20} MiB, the limit")
         raise DiagError(_NOT_A_TRACE if buffer.strip() else "it is empty")
@@ -128,7 +127,7 @@ class EventStream(Generic[T]):
                 events += self._decode_one(text[position:end])
             except (ValueError, RecursionError) as error:
                 if isinstance(error, RecursionError):
-                    raise DiagError(f"it nests deeper than the limit of {MAX_NESTING} levels") from None
+                    raise DiagError("an event nests deeper than Python can read") from None
                 boundary = _BETWEEN_EVENTS.search(text, position)
                 boundary = boundary or (_END_OF_EVENTS.search(text, position) if at_end else None)
                 cut_short = isinstance(error, json.JSONDecodeError) and (
@@ -143,8 +142,6 @@ class EventStream(Generic[T]):
                 raise DiagError("most of its events are unreadable")
 
     def _decode_one(self, text: str) -> list[T]:
-        if text.count("[") + text.count("{") > MAX_NESTING and _depth(text) > MAX_NESTING:
-            raise RecursionError
         valid = text.encode(errors="surrogateescape").decode(errors="replace")
         try:
             return self.decode(b"[%b]" % valid.encode())
@@ -205,11 +202,3 @@ def _growing(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 def _escape_values(text: str) -> str:
     return _STRING_VALUE.sub(lambda m: m[1] + m[2].replace("\\", "\\\\").replace('"', '\\"') + m[3], text)
-
-
-def _depth(text: str) -> int:
-    depth = deepest = 0
-    for token in _NESTING.finditer(text):
-        depth += bool(token[1]) - bool(token[2])
-        deepest = max(deepest, depth)
-    return deepest

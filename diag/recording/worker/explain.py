@@ -38,6 +38,8 @@ def _explain(run: BackendRun, stage: Stage, error: BaseException) -> tuple[Failu
     fault, described = fault_of(error), locations.describe(error)
     if fault == Fault.OUT_OF_MEMORY:
         return "out-of-memory", [f"Out of memory; try a smaller batch or dtype. {described}"]
+    if fault == Fault.DISK_FULL:
+        return "disk-full", [f"The disk that holds the run folder or the temporary files is full. {described}"]
     if fault == Fault.DEVICE_BUSY:
         return "device-busy", [_BUSY]
     if stage == Stage.LOAD:

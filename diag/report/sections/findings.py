@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.report.blocks import Block, Heading, Medium, Paragraph
 from diag.report.finding_cards import card_of
-from diag.report.summary.focus import Focus, judged_runs
+from diag.report.focus import Focus, judged_runs
 from diag.report.wording import detailed_runs, expected_step, place
 from diag.results import Results, Run
 from diag.units import duration, listed

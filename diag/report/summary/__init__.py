@@ -1,10 +1,10 @@
 """The answer that every report opens with: what is slow, where, and what to do."""
 
 from diag.report.blocks import Block
+from diag.report.focus import Focus
 from diag.report.summary.alerts import alerts
 from diag.report.summary.breakdown import breakdown
 from diag.report.summary.closing import closing, notes
-from diag.report.summary.focus import Focus
 from diag.report.summary.headline import headline
 from diag.report.summary.outlook import further_gains, nothing_to_fix
 from diag.report.summary.top_findings import top_findings

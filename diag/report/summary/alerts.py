@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.gpus import SIMULATED_MARK
 from diag.report.blocks import Alert, Block, Priority
-from diag.report.summary.focus import Focus, is_about_the_measurement
+from diag.report.focus import Focus, is_about_the_measurement
 from diag.report.wording import place
 from diag.results import Finding, Results, Run
 from diag.units import listed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from diag.report import charts
 from diag.report.blocks import NO_VALUE, Block, Cell, Paragraph, Priority, Table, count_cell, time_cell
 from diag.report.call_tree import largest_parts
-from diag.report.summary.focus import Focus, share_of_step
+from diag.report.focus import Focus, share_of_step
 from diag.report.summary.verdict import in_short
 from diag.report.wording import MEASURE_WORDS, PART_WORDS, cause_words, gap_sentence, main_causes, place, with_kinds
 from diag.results import NOISE, PARTS, SAME_WITHIN, Comparison, CountChange, Results, Run

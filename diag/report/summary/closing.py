@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from diag.report.blocks import Block, Medium, Paragraph, Priority
-from diag.report.summary.focus import Focus, judged_runs
+from diag.report.focus import Focus, judged_runs
 from diag.report.summary.top_findings import count_of_the_rest
 from diag.report.wording import notes_of_runs
 from diag.results import Results

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from diag.report.blocks import Answer, Block
+from diag.report.focus import Focus, Problem, share_of_step
 from diag.report.sections.sweep import sweep_answer
-from diag.report.summary.focus import Focus, Problem, share_of_step
 from diag.report.summary.verdict import verdict
 from diag.report.wording import limit_of, place, topic_of
 from diag.results import Results, Run

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from diag.report.blocks import Block, Paragraph, Priority
+from diag.report.focus import Focus
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
-from diag.report.summary.focus import Focus
 from diag.report.wording import expected_step, place
 from diag.results import Prediction, Results, Run
 from diag.units import listed

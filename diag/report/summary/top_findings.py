@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from diag.report.blocks import Block, Paragraph
 from diag.report.finding_cards import card_of
-from diag.report.summary.focus import Focus, Problem, judged_runs
+from diag.report.focus import Focus, Problem, judged_runs
 from diag.results import Results
 from diag.units import listed, plural
 

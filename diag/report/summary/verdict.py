@@ -1,7 +1,7 @@
 """The first sentence of a comparison, and which backend to use."""
 
 from diag.report.blocks import Answer
-from diag.report.summary.focus import backend_to_use, is_a_control
+from diag.report.focus import backend_to_use, is_a_control
 from diag.report.wording import cause_words, limit_of, main_causes, runs_by_name
 from diag.results import NOISE, Comparison, Results
 from diag.units import duration, listed

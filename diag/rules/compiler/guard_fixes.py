@@ -6,7 +6,8 @@ from diag.evidence import GuardChange, Signal
 
 _AS_A_TENSOR = "Pass the number as a tensor, or keep it in a buffer."
 _FIXES = {
-    GuardChange.GRAD_MODE: "Training and evaluation each need their own compiled code. Compiling once for each is harmless.",
+    GuardChange.GRAD_MODE: "Training and evaluation each need their own compiled code. Compiling once for "
+    "each is harmless.",
     GuardChange.SETTING: "Keep that setting the same for every call.",
     GuardChange.LAZY_ATTRIBUTE: "Build that attribute in __init__, not in the first call.",
     GuardChange.SHAPE: "Compile with dynamic=True, or pad to a few fixed sizes. A size of 0 or 1 always gets its own "

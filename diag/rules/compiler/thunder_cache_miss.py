@@ -8,7 +8,8 @@ RULE = Rule(
     code="thunder-cache-miss",
     topic="Thunder compiling again",
     meaning="An input or attribute failed Thunder's prologue, so Thunder traced and compiled the function again.",
-    evidence="Thunder's cache gains an entry. The reason comes from running the earlier entry's prologue on the new call.",
+    evidence="Thunder's cache gains an entry. The reason comes from running the earlier entry's prologue "
+    "on the new call.",
     fix="Keep shapes and Python values the same from call to call: pad inputs, and pass numbers as tensors.",
     needs_to_rule_out=(needs.probe(Probe.THUNDER_MISSES),),
 )

@@ -17,7 +17,8 @@ RULE = Rule(
     topic="computing in 32 bits instead of 16",
     meaning="Matrix products, convolutions or attention run in float32 or TF32. A GPU's tensor cores are far faster in "
     "16 bits.",
-    evidence="Such operators take over 20% of the step. diag knows them by their inputs' dtype or their kernels' names.",
+    evidence="Such operators take over 20% of the step. diag knows them by their inputs' dtype or their "
+    "kernels' names.",
     fix='Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), and check the outputs. '
     "`--backends eager,autocast` does both.",
     needs=(needs.kernel_times, needs.cuda),

@@ -9,7 +9,8 @@ RULE = Rule(
     code="slower-kernel",
     topic="slower kernels",
     meaning="The same kernel, or the kernels together, take longer than in the baseline.",
-    evidence="In a slower step, one kernel takes over 25% longer per call and adds over 5%, or the kernels together do.",
+    evidence="In a slower step, one kernel takes over 25% longer per call and adds over 5%, or the "
+    "kernels together do.",
     fix="Compare shapes, dtypes and memory layout in both runs. For generated kernels, try max-autotune.",
     needs=(needs.other_runs,),
 )

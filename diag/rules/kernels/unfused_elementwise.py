@@ -18,7 +18,8 @@ RULE = Rule(
     code="unfused-elementwise",
     topic="elementwise kernels that are not fused",
     meaning="Elementwise kernels run one after another, and each reads and writes the whole tensor.",
-    evidence="Sequences of three or more such kernels, each long enough to be limited by memory, take over 25% of the step.",
+    evidence="Sequences of three or more such kernels, each long enough to be limited by memory, take over "
+    "25% of the step.",
     fix="Compile that code with torch.compile, which fuses each such sequence into one kernel.",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),

@@ -21,7 +21,8 @@ RULE = Rule(
 LOADER_SHARE = 0.05  # handing over a ready batch takes some time too
 MANY_ROWS = 200  # in one step; fewer cost too little to matter
 _WHOLE_BATCH_FIX = (
-    "The loader picks rows out of tensors one at a time. Index them a batch at a time: pass a BatchSampler as sampler=, "
+    "The loader picks rows out of tensors one at a time. Index them a batch at a time: pass a "
+    "BatchSampler as sampler=, "
     "with batch_size=None. Otherwise raise num_workers."
 )
 

@@ -10,7 +10,8 @@ RULE = Rule(
     code="launch-bound",
     topic="launching many short kernels",
     meaning="The kernels are so short that the GPU mostly waits for the next launch to arrive.",
-    evidence="Launch and host time that a faster host would remove exceed half the step, and launch time is the larger.",
+    evidence="Launch and host time that a faster host would remove exceed half the step, and launch "
+    "time is the larger.",
     fix='Use CUDA graphs (torch.compile(mode="reduce-overhead")), fuse kernels, or raise the batch size.',
     role=Role.SYMPTOM,
     needs=(needs.kernel_times, needs.gpu, needs.launch_calls, needs.every_kernel),

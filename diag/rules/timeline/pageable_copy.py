@@ -40,7 +40,8 @@ def find(data: RunData) -> Verdicts:
         amount = size(steps.per_step(copies.n_bytes.sum()))
         inward = steps.view.timeline.names_where(names.COPY_TO_DEVICE)[copies.name]
         is_inward = (copies.end - copies.start)[inward].sum() >= (copies.end - copies.start)[~inward].sum()
-        message = f"{amount} per step is copied {'from' if is_inward else 'to'} pageable (unpinned) memory while no kernel runs."
+        direction = "from" if is_inward else "to"
+        message = f"{amount} per step is copied {direction} pageable (unpinned) memory while no kernel runs."
         at = data.heaviest_line(data.tree.op_node[rows], copies.end - copies.start)
         pinned_us = steps.per_step(copies.n_bytes.sum()) / PINNED_BYTES_PER_S * 1e6
         assumes = "A pinned copy reaches at least 11 GB/s, as over PCIe 3. At best it is hidden behind kernels."
