@@ -10,7 +10,7 @@ _LOG_COMMAND = re.compile(r"^[^\S\n]*:(?=:)|##(?=(vso)?\[)", re.MULTILINE)
 def duration(us: float | None, signed: bool = False) -> str:
     if us is None:
         return "-"
-    value, unit = (us / 1e6, "s") if abs(us) >= 1e6 else (us / 1e3, "ms") if abs(us) >= 1e3 else (us, "µs")
+    value, unit = (us / 1e6, "s") if abs(us) >= 999_500 else (us / 1e3, "ms") if abs(us) >= 999.5 else (us, "µs")
     value = value if abs(value) >= 0.05 else 0  # not -0.0
     digits = 0 if abs(value) >= 100 or value == 0 else 1 if abs(value) >= 10 or unit == "µs" else 2
     return f"{value:{'+' if signed else ''}.{digits}f} {unit}"

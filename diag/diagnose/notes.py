@@ -10,8 +10,10 @@ from diag.trace.names import Role
 from diag.trace.timeline import Ints
 from diag.units import duration, listed, plural
 
+_HAS_STACKS = "The trace was recorded with stacks, which can nearly double host time."
 
-def caveats_on(steps: Steps, evidence: Evidence) -> list[str]:
+
+def caveats_on(steps: Steps, evidence: Evidence, bound: str | None) -> list[str]:
     """Those that limit what the figures mean."""
     view, timeline, windows = steps.view, steps.view.timeline, steps.windows
     caveats = [windows.note] if windows.note and (windows.repeats or not windows.is_steps) else []
@@ -22,12 +24,12 @@ def caveats_on(steps: Steps, evidence: Evidence) -> list[str]:
             "No GPU activity was recorded. If the model ran on a GPU, the kernel time here is only the "
             "cost of launches."
         )
-    return caveats
+    return caveats + [_HAS_STACKS] * (bound in ("host", "launch") and len(view.events(Role.FRAME)) > 0)
 
 
 def notes_on(steps: Steps, stacks: Steps | None, evidence: Evidence) -> list[str]:
     view, timeline, windows = steps.view, steps.view.timeline, steps.windows
-    notes = [*timeline.notes, *([windows.note] if windows.note and windows.is_steps and not windows.repeats else [])]
+    notes = [*timeline.notes, *filter(None, [windows.note])]
     early = view.launch_start - view.ops.start
     if (early > 0).any():
         notes.append(
@@ -56,7 +58,7 @@ def notes_on(steps: Steps, stacks: Steps | None, evidence: Evidence) -> list[str
             f"The mean of all the traced steps is {duration(walls.mean() / 1e3)}."
         )
     if len(view.events(Role.FRAME)):
-        notes.append("The trace was recorded with stacks, which can nearly double host time.")
+        notes.append(_HAS_STACKS)
     if view.is_asynchronous and not (timeline.has_operators or evidence.is_live):
         notes.append("The trace has no operator events, so its host time cannot be split into Python and dispatch.")
     return notes

@@ -75,8 +75,7 @@ def _diagnose_kinds(evidence: Evidence, steps: Steps, stacks: Steps | None, kind
     run = runs[main]
     add_kinds(run, runs, counts, main)
     assert run.traced
-    of_main = {name: getattr(run.traced, name) for name in ("typical_us", "lacks_kernels", "has_stacks")}
-    run.traced = replace(steps.traced(), **of_main)
+    run.traced = replace(steps.traced(), typical_us=run.traced.typical_us, lacks_kernels=run.traced.lacks_kernels)
     return run
 
 
@@ -238,9 +237,8 @@ def _measure(run: Run, evidence: Evidence, recorded: Steps, stacks: Steps | None
     if timeline.unread:
         kinds = ", ".join(f"{category} ({n:,})" for category, n in list(timeline.unread.items())[:5])
         run.warnings.append(f"diag does not know these categories of events, and left them out: {kinds}.")
-    run.traced.has_stacks = len(recorded.view.events(Role.FRAME)) > 0
-    run.caveats = caveats_on(recorded, evidence)
-    run.notes += [*run.caveats, *notes_on(recorded, stacks, evidence)]
+    run.caveats = caveats_on(recorded, evidence, run.bound)
+    run.notes += dict.fromkeys([*run.caveats, *notes_on(recorded, stacks, evidence)])
     return steps
 
 

@@ -45,7 +45,7 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
     if not (calls and calls[0].total_us):
         return []
     named = {(found.file, found.line): found.impact_us() for found in run.findings if found.file}
-    shares, waiting = defaultdict[str, float](float), [("code outside any recorded call", [0])]
+    shares, waiting = defaultdict[str, float](float), [("host code outside any operator", [0])]
 
     def share(numbers: list[int]) -> float:
         return sum(calls[number].total_us for number in numbers) / calls[0].total_us
@@ -70,8 +70,10 @@ def largest_parts(run: Run) -> list[tuple[str, float]]:
 def _part_name(calls: list[Call], children: dict[int | None, list[int]], number: int) -> str:
     """A line or a library's function is named by what it mostly runs, where that is one thing."""
     call = inner = calls[number]
-    if call.parent == 0 and call.kind in ("backward", "kernel"):
-        return "the backward pass" if call.kind == "backward" else "kernels outside any recorded operator"
+    if call.kind == "backward":
+        return "the backward pass"
+    if call.kind == "kernel" and call.parent == 0 and any(other.kind == "layer" for other in calls):
+        return "kernels that belong to no layer"
     while inner.kind in ("line", "function") or inner.name == "forward":
         below = [calls[child] for child in children[number]]
         if sum(each.total_us for each in below if each.kind == "backward") > _MOSTLY * call.total_us:
@@ -80,6 +82,7 @@ def _part_name(calls: list[Call], children: dict[int | None, list[int]], number:
             return _label(call)
         number, inner = children[number][0], below[0]
     name = folded_name(inner.name) if inner.kind == "layer" else _label(inner)
-    if inner.kind == "layer" and name.endswith(("_*", "*")) and "." not in name:
-        name = f"the {name.removesuffix('*').removesuffix('_') or 'numbered'} layers"
+    if inner.kind == "layer" and name.endswith("*") and "." not in name:
+        alike = {other.name for other in calls if other.kind == "layer" and folded_name(other.name) == name}
+        name = f"the {name.removesuffix('*').removesuffix('_') or 'numbered'} layers" if len(alike) > 1 else inner.name
     return f"{name} at {_label(call)}" if call.file else name

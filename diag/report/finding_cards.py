@@ -1,7 +1,7 @@
 """One finding in words: its place, cost, fix and expected gain."""
 
 from diag.report.blocks import FindingCard
-from diag.report.wording import expected_step, place
+from diag.report.wording import expected_step, per_step, place
 from diag.results import Finding, Run
 from diag.rules.apply import role_of
 from diag.rules.rule import Role
@@ -39,15 +39,15 @@ def _facts(run: Run, finding: Finding) -> str:
     elif finding.cost_us is not None and run.step and is_traced_only:
         facts.append(f"costs {duration(finding.cost_us)} of a traced step of {duration(run.step.wall_us)}")
     elif finding.cost_us is not None:
-        facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} per step")
+        facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} {per_step(run)}")
     elif finding.amortized_us:
         facts.append(f"adds {duration(finding.amortized_us)} to the mean step")
-    if finding.per_step and finding.per_step != 1:
+    if finding.per_step and not 0.5 < finding.per_step < 1.5:
         is_rare = finding.per_step <= 0.5
         facts.append(
             f"once in {count(round(1 / finding.per_step))} steps"
             if is_rare
-            else f"{count(finding.per_step)} times per step"
+            else f"{count(finding.per_step)} times {per_step(run)}"
         )
     return ", ".join(facts)
 
@@ -58,9 +58,9 @@ def _expected(run: Run, finding: Finding) -> str:
         return ""
     if prediction and prediction.is_worthwhile():
         how = " with CUDA graphs" if prediction.change.startswith("cuda-graphs") else ""
-        return f"Expected{how}: {expected_step(prediction)}."
+        return f"Expected{how}: {expected_step(run, prediction)}."
     if prediction:
         return "Expected: too small a gain to measure, as long as the rest of the step stays as it is."
     if finding.impact_us() >= _NEGLIGIBLE_US:
-        return f"Expected: {duration(finding.impact_us())} less per step, if the fix removes all of this cost."
+        return f"Expected: up to {duration(finding.impact_us())} less {per_step(run)}, if all of this cost goes."
     return "Expected: diag cannot predict this gain, so measure again after the fix."

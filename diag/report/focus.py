@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from diag.results import Finding, Results, Run
 from diag.rules.apply import role_of
-from diag.rules.catalogue import CATALOGUE
+from diag.rules.catalogue import CATALOGUE, FAMILIES
 from diag.rules.rule import Effect, Role
 
 MAX_FINDINGS = 3
+MAIN_CAUSE_SHARE = 0.2  # of the step; a smaller finding is not why the step takes its time
+_LEAST_GAIN = 0.1  # of the step
 
 
 @dataclass
@@ -103,7 +105,24 @@ def _problems(results: Results, main: Run | None) -> list[Problem]:
         found = problem.finding
         # Within one run the findings are in order already, and the sort keeps that.
         share = 0 if problem.run is main else share_of_step(problem.run, found)
-        is_old, is_symptom = (found.code, found.file, found.line) not in new_places, role_of(found) == Role.SYMPTOM
-        return is_old, is_symptom and problem.run is not main, problem.run is not main, -share
+        is_old = (found.code, found.file, found.line) not in new_places
+        return is_old, problem.run is not main, _tier(problem.run, found), -share
 
     return sorted(problems.values(), key=rank)
+
+
+def is_main_cause(run: Run, finding: Finding) -> bool:
+    """It takes much of the step, and no prediction says that something else would take its place."""
+    is_hidden = finding.prediction and finding.prediction.gain_us < _LEAST_GAIN * (run.time_us() or 0)
+    return role_of(finding) != Role.SYMPTOM and share_of_step(run, finding) > MAIN_CAUSE_SHARE and not is_hidden
+
+
+def _tier(run: Run, finding: Finding) -> int:
+    """A symptom is over half of the step, so it comes before the causes that are known to be small."""
+    if finding.prediction and not finding.prediction.is_worthwhile():
+        return 3
+    if role_of(finding) == Role.SYMPTOM:
+        return 1
+    rule = CATALOGUE.get(finding.code)
+    may_be_large = not finding.impact_us() and not (rule and rule.family == FAMILIES["kernels"])
+    return 0 if finding.grows or may_be_large or share_of_step(run, finding) > MAIN_CAUSE_SHARE else 2

@@ -42,6 +42,7 @@ class _Piece:
     section: int
     lines: list[Text]
     priority: Priority
+    is_lead: bool  # of its block, whose other pieces mean nothing without it
     noun: str = ""  # for counting it where it is left out
 
 
@@ -73,8 +74,10 @@ def _print(console: Console, results: Results, width: int, verbose: bool) -> Non
 
 def _fitting(pieces: list[_Piece]) -> list[bool]:
     """Takes the pieces from the highest priority down, each if it still fits. Two lines are kept for the last one."""
-    is_kept = [False] * len(pieces)
+    is_kept, leads = [False] * len(pieces), [position for position, piece in enumerate(pieces) if piece.is_lead]
     for position in sorted(range(len(pieces)), key=lambda position: -pieces[position].priority):
+        if not is_kept[lead := max(own for own in leads if own <= position)] and lead != position:
+            continue
         is_kept[position] = True
         chosen = [piece for piece, kept in zip(pieces, is_kept, strict=True) if kept]
         is_kept[position] = position == 0 or len(_joined(chosen)) <= MAX_LINES - 2
@@ -97,10 +100,10 @@ def _last_line(results: Results, left_out: list[str], width: int, verbose: bool)
 
 def _pieces(sections: list[list[Block]], width: int) -> list[_Piece]:
     return [
-        _Piece(number, lines, min(priority, block.priority), noun)
+        _Piece(number, lines, min(priority, block.priority), not part, noun)
         for number, section in enumerate(sections)
         for position, block in enumerate(section)
-        for lines, priority, noun in _parts(block, width, is_first=not position)
+        for part, (lines, priority, noun) in enumerate(_parts(block, width, is_first=not position))
     ]
 
 
@@ -130,7 +133,7 @@ def _parts(block: Block, width: int, is_first: bool) -> Iterator[tuple[list[Text
             rows = table_lines(block, width)
             first_rows = [line for row in rows[: 1 + _ESSENTIAL_ROWS] for line in row]
             yield gap * bool(block.title) + first_rows, Priority.IMPORTANT, ""
-            yield from ((row, Priority.USEFUL, "row") for row in rows[1 + _ESSENTIAL_ROWS :])
+            yield from ((row, Priority.USEFUL, "table row") for row in rows[1 + _ESSENTIAL_ROWS :])
         case FindingCard():
             yield from _finding(block, width, gap)
 

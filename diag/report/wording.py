@@ -4,7 +4,9 @@ import os
 
 from diag.report.blocks import Cell
 from diag.results import NOISE, Caller, Cause, Comparison, Finding, Gap, Prediction, Results, Run, Transfer
+from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Role
 from diag.units import duration, kernel_label, listed
 
 PART_WORDS = {
@@ -13,7 +15,7 @@ PART_WORDS = {
     "memory": "in copies",
     "launch": "in launch latency",
     "host": "in host code",
-    "unknown": "in ways that the trace does not show",
+    "unknown": "that diag cannot explain",
 }
 # For the parts of a step and the classes of host time.
 TIME_WORDS = {
@@ -53,10 +55,11 @@ def limit_of(run: Run) -> str:
         return ""
     if run.bound in ("host", "launch"):
         what = "host code" if run.bound == "host" else "launch latency"
-        share = step.avoidable_idle_us() / step.wall_us
+        symptoms_us = (found.cost_us for found in run.findings if role_of(found) == Role.SYMPTOM and found.cost_us)
+        share = next(symptoms_us, step.avoidable_idle_us()) / step.wall_us
         if run.bound != step.largest_part():  # operators that compute on the CPU hide the kernels
             return f"limited by {what}"
-        how = "the GPU sits idle for {:.0%} of it" if run.on_gpu else "{:.0%} of it is spent outside kernels"
+        how = "the GPU waits for the host for {:.0%} of it" if run.on_gpu else "{:.0%} of it is spent outside kernels"
         return f"limited by {what}: {how.format(share)}"
     share = step.parts()[run.bound] / step.wall_us
     return {
@@ -72,8 +75,13 @@ def topic_of(finding: Finding) -> str:
     return (rule and rule.topic) or finding.code
 
 
-def expected_step(prediction: Prediction) -> str:
-    return "about {} per step ({} to {})".format(*map(duration, (prediction.step_us, *prediction.range_us)))
+def per_step(run: Run) -> str:
+    return "in all" if run.traced and not (run.timing or run.traced.is_steps) else "per step"
+
+
+def expected_step(run: Run, prediction: Prediction) -> str:
+    step, low, high = map(duration, (prediction.step_us, *prediction.range_us))
+    return f"about {step} {per_step(run)} ({low} to {high})"
 
 
 def gap_cause(gap: Gap) -> str:

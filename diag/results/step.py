@@ -39,7 +39,6 @@ class Traced(Parts, kw_only=True):
     typical_us: list[float] = []  # wall time of each step behind Run.step
     steady_us: list[float] = []  # those and the long steps: all but warm-up and the trace's edges
     lacks_kernels: bool = False  # the device's work is missing from the trace, in whole or in part
-    has_stacks: bool = False  # recording them slowed the host
     repeats: int = 0  # where only kernel names repeat: a repeat may be a layer and not a step
 
 

@@ -7,6 +7,7 @@ from diag.report.finding_cards import card_of
 from diag.report.focus import Focus, judged_runs
 from diag.report.wording import detailed_runs, expected_step, place
 from diag.results import Results, Run
+from diag.rules.trust import noisy_timing
 from diag.units import duration, listed
 
 MAX_IN_MARKDOWN, MAX_RUNS_AS_TEXT = 8, 4
@@ -17,6 +18,8 @@ def other_findings(results: Results) -> Iterator[Block]:
     shown, detailed = [each.finding for each in Focus.of(results).shown()], detailed_runs(results, MAX_RUNS_AS_TEXT)
     for run in results.runs:
         rest = [finding for finding in run.findings if not any(finding is other for other in shown)]
+        # The answer has said where noise matters, and the table of times has the interval.
+        rest = [finding for finding in rest if finding.code != noisy_timing.RULE.code]
         if not rest:
             continue
         if len(results.runs) > MAX_RUNS_AS_TEXT and not any(run is other for other in detailed):
@@ -50,7 +53,7 @@ def _outlook(run: Run) -> Iterator[str]:
     for prediction in useful:
         where = f" at {place(prediction)}" if prediction.file else ""
         assumes = f" Assumed: {prediction.assumes}" if prediction.assumes else ""
-        yield f"{prediction.advice}{where}. Expected: {expected_step(prediction)}.{assumes}"
+        yield f"{prediction.advice}{where}. Expected: {expected_step(run, prediction)}.{assumes}"
     helping = {prediction.change for prediction in useful}
     changes = dict.fromkeys(prediction.change.removesuffix("-model") for prediction in run.predictions)
     if useless := [change for change in changes if change not in helping]:

@@ -7,8 +7,11 @@ from diag.report.blocks import Alert, Block, Priority
 from diag.report.focus import Focus, is_about_the_measurement
 from diag.report.wording import place
 from diag.results import Finding, Results, Run
+from diag.rules.apply import role_of
+from diag.rules.rule import Role
 from diag.units import listed
 
+_OVERHEAD = "diag cannot subtract the profiler's overhead from this trace, so the real host time is lower."
 _UNUSABLE_WIDTH = 0.5  # of the median; with a wider interval, the step's time itself is in doubt
 
 
@@ -94,9 +97,6 @@ def _doubts_on_the_split(results: Results, run: Run) -> Iterator[Block]:
         return
     if run.step.approximate and not results.comparisons:
         yield Alert("The breakdown is approximate, because the traced and the timed steps ran at different speeds.")
-    if not run.timing and run.bound in ("host", "launch") and not run.traced.is_start_up:
-        stacks = " This one has stacks, which can nearly double host time." if run.traced.has_stacks else ""
-        yield Alert(
-            f"A trace includes the profiler's own overhead, so the real host time is lower.{stacks}",
-            priority=Priority.IMPORTANT,
-        )
+    has_no_cause = any(role_of(found) == Role.SYMPTOM and not found.follows_from for found in run.findings)
+    if has_no_cause and not run.timing:  # the profiler adds to each operator, and not to a wait or a slow line
+        yield Alert(_OVERHEAD, priority=Priority.IMPORTANT)

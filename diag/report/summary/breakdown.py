@@ -7,7 +7,16 @@ from diag.report.blocks import NO_VALUE, Block, Cell, Paragraph, Priority, Table
 from diag.report.call_tree import largest_parts
 from diag.report.focus import Focus, share_of_step
 from diag.report.summary.verdict import in_short
-from diag.report.wording import MEASURE_WORDS, PART_WORDS, cause_words, gap_sentence, main_causes, place, with_kinds
+from diag.report.wording import (
+    MEASURE_WORDS,
+    PART_WORDS,
+    cause_words,
+    gap_sentence,
+    main_causes,
+    per_step,
+    place,
+    with_kinds,
+)
 from diag.results import NOISE, PARTS, SAME_WITHIN, Comparison, CountChange, Results, Run
 from diag.units import count, duration, kernel_label, listed, size
 
@@ -74,6 +83,7 @@ def _split(run: Run) -> str:
     parts = [(PART_WORDS[part], us) for part, us in step.parts().items() if us > _VISIBLE_SHARE * step.wall_us]
     amounts = [f"{duration(us)} {words}" for words, us in sorted(parts, key=lambda pair: -pair[1])]
     whose = "traced step" if abs(step.residual_us) > SAME_WITHIN * step.wall_us else "step"
+    whose = whose if per_step(run) == "per step" else "trace"
     return f"The {whose} spends {listed(amounts)}." if amounts else ""
 
 
@@ -127,7 +137,7 @@ def _where(results: Results, focus: Focus, run: Run) -> Iterator[Block]:
     priority = Priority.MINOR if explained > 0.5 else Priority.USEFUL if focus.problems else Priority.IMPORTANT
     if run.bound == "unknown":  # the tree charges such time to whatever came next
         yield from (Paragraph(gap_sentence(gap), priority=Priority.IMPORTANT) for gap in run.gaps[:1])
-    elif parts := largest_parts(run):
+    elif (parts := largest_parts(run)) and (run.on_gpu or run.bound != "communication"):  # that has other threads
         whole = "the host's time" if run.simulated else f"{run.name}'s step" if len(results.runs) > 1 else "the step"
         amounts = listed([f"{name} ({share:.0%})" for name, share in parts])
         lead = f"The largest parts of {whole} are" if len(parts) > 1 else f"The largest part of {whole} is"

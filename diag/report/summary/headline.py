@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from diag.report.blocks import Answer, Block
-from diag.report.focus import Focus, Problem, share_of_step
+from diag.report.focus import Focus, Problem, is_main_cause, share_of_step
 from diag.report.sections.sweep import sweep_answer
 from diag.report.summary.verdict import verdict
-from diag.report.wording import limit_of, place, topic_of
+from diag.report.wording import limit_of, per_step, place, topic_of
 from diag.results import Results, Run
 from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
@@ -14,7 +14,6 @@ from diag.rules.rule import Effect, Role
 from diag.units import duration, plural
 
 MEAN_DIFFERS = 1.15  # times the median
-MAIN_CAUSE_SHARE = 0.2  # of the step; a smaller finding is not why the step takes its time
 
 
 def headline(results: Results, focus: Focus) -> Iterator[Block]:
@@ -24,7 +23,7 @@ def headline(results: Results, focus: Focus) -> Iterator[Block]:
     elif results.comparisons:
         yield verdict(results)
     elif run and run.time_us() is not None:
-        yield _of_timed_runs(results, run, [problem for problem in focus.problems if problem.run is run])
+        yield _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
     elif focus.problems:
         first, more = focus.problems[0].finding, len(focus.problems) > 1
         what = f"{topic_of(first)} at {place(first)}" if first.file else topic_of(first)
@@ -40,8 +39,9 @@ def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answe
     times_us = [other.time_us() or 0 for other in results.runs if other.time_us() is not None]
     sentence, *more = _of_run(run, problems)
     if len(times_us) > 1:
-        are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) > 1
-        spread = f"from {duration(min(times_us))} to {duration(max(times_us))}"
+        are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) == len(times_us)
+        least, most = duration(min(times_us)), duration(max(times_us))
+        spread = "the same time" if least == most else f"from {least} to {most}"
         more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}.")
         is_unchecked = any("straggler-rank" in spot.codes for spot in run.blind_spots)
         more += [] if is_unchecked or run.has("straggler-rank") else ["None of them holds up the others."]
@@ -61,7 +61,7 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
             return [f"{takes}, and the other ranks wait {duration(finding.cost_us)} of that for it."]
         if finding.amortized_us and share > MEAN_DIFFERS - 1:
             return [f"{takes}, and each step loses another {duration(finding.amortized_us)} on average to {what}."]
-        if share > MAIN_CAUSE_SHARE and finding.step_kind in (None, run.step_kind):
+        if is_main_cause(run, finding) and finding.step_kind in (None, run.step_kind):
             return [f"{takes}, and {min(share, 1):.0%} of that goes to {what}."]
     rules = ((finding, CATALOGUE.get(finding.code)) for finding in causes if not finding.impact_us())
     for finding, rule in rules:
@@ -80,9 +80,7 @@ def _is_cause(problem: Problem) -> bool:
 
 def _time_of(run: Run) -> str:
     amount = f"{duration(run.time_us())} of host time" if run.simulated else duration(run.time_us())
-    if run.traced and not run.timing and not run.traced.is_steps:
-        return f"{amount} in all"
-    text = f"{amount} per {f'{run.step_kind} step' if run.step_kind else 'step'}"
+    text = f"{amount} {f'per {run.step_kind} step' if run.step_kind else per_step(run)}"
     if run.timing and (run.timing.mean_us or 0) > MEAN_DIFFERS * run.timing.median_us:
         text += f" ({duration(run.timing.mean_us)} on average, with the slow steps)"
     return text

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from diag.report.blocks import Block, Paragraph, Priority
-from diag.report.focus import Focus
+from diag.report.focus import Focus, is_main_cause
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
 from diag.report.wording import expected_step, place
 from diag.results import Prediction, Results, Run
 from diag.units import listed
 
-MAX_PREDICTIONS = 2
 _LESS_WORK = "less work in the largest parts, as with a smaller model or input"
 
 
@@ -27,25 +26,28 @@ def nothing_to_fix(results: Results, focus: Focus) -> Iterator[Block]:
 
 
 def further_gains(results: Results, focus: Focus) -> Iterator[Block]:
-    """Predictions that belong to none of the findings."""
+    """The best prediction that belongs to no finding, unless a finding should be fixed first."""
     run = focus.run
     if not run or results.command == "compare":
         return
-    taken = [problem.finding.prediction for problem in focus.problems]
-    changes = {prediction.change.removesuffix("-model") for prediction in taken if prediction}
-    useful = [
-        each for each in run.predictions if each.is_worthwhile() and each.change.removesuffix("-model") not in changes
-    ]
-    for position, prediction in enumerate(useful[:MAX_PREDICTIONS]):
-        priority = Priority.MINOR if position or focus.problems else Priority.IMPORTANT
-        yield Paragraph(_as_advice(prediction), priority=priority)
+    own = [problem.finding for problem in focus.problems if problem.is_in(run)]
+    has_main_cause = any(found.follows_from or is_main_cause(run, found) for found in own)
+    taken = {_change(found.prediction) for found in own if found.prediction}
+    useful = [each for each in run.predictions if each.is_worthwhile() and _change(each) not in taken]
+    for prediction in [] if has_main_cause else useful[:1]:
+        yield Paragraph(_as_advice(run, prediction), priority=Priority.USEFUL if own else Priority.IMPORTANT)
     if run.simulated:
         yield Paragraph(" ".join(sentences_on_simulated_host(run)), priority=Priority.USEFUL)
 
 
-def _as_advice(prediction: Prediction) -> str:
+def _change(prediction: Prediction) -> str:
+    return prediction.change.removesuffix("-model")
+
+
+def _as_advice(run: Run, prediction: Prediction) -> str:
     where = f" at {place(prediction)}" if prediction.file else ""
-    return f"Also worth trying: {prediction.advice}{where}. Expected: {expected_step(prediction)}."
+    advice = prediction.advice[0].lower() + prediction.advice[1:]
+    return f"Also worth trying: {advice}{where}. Expected: {expected_step(run, prediction)}."
 
 
 def _why_not_clean(run: Run) -> str:

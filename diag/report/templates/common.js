@@ -11,7 +11,7 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 // The same digits as units.duration() gives, so that a figure reads alike everywhere.
 function duration(us) {
-  const [value, unit] = us >= 1e6 ? [us / 1e6, "s"] : us >= 1e3 ? [us / 1e3, "ms"] : [us, "µs"];
+  const [value, unit] = us >= 999500 ? [us / 1e6, "s"] : us >= 999.5 ? [us / 1e3, "ms"] : [us, "µs"];
   if (value < 0.05) return "0 µs";
   return `${value.toFixed(value >= 100 ? 0 : value >= 10 || unit === "µs" ? 1 : 2)} ${unit}`;
 }

@@ -1,5 +1,5 @@
 // The call tree as a flame graph that zooms.
-const FRAME_PX = 26, FLAME_DEPTH = 10, CALLERS_SHOWN = 2, READABLE_PX = 34;
+const FRAME_PX = 26, FLAME_DEPTH = 16, CALLERS_SHOWN = 2, READABLE_PX = 34;
 const WRAPS = 0.97; // with that much of its time in one child, a library's function or a range gives way to the child
 const FRAME_COLOURS = { step: "range", backward: "guards", operator: "dispatch" };
 

@@ -46,7 +46,8 @@ def find(data: RunData) -> Verdicts:
         at, activity = data.location_of(call.node), activity_in(data, call) or otherwise
         work = data.tree.instants(call.nodes)
         yield Remedy("slow-line", "Fix the line", _WHEN_FIXED, work, may_warm_up=True, file=at.file, line=at.line)
-        message = f"This line {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."
+        what = "function" if data.tree.role[call.node] == Role.FRAME else "line"  # a trace has only its first line
+        message = f"This {what} {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."
         if activity is activities.PYTHON_LOOP and _has_other_loops(data, call):
             message += " Other Python loops run in the step, and diag can only estimate each one's share of their time."
         yield RULE.finding(message, at, cost_us=call.us, per_step=call.runs, fix=activity.fix, cause=activity.cause)

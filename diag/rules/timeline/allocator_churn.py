@@ -47,6 +47,7 @@ def find(data: RunData) -> Verdicts:
             cost_us=None if data.run.simulated else cost_us,
             per_step=steps.per_step(len(frees)),
             fix=_UNCACHED_FIX if is_uncached else None,
+            follows_from="debug-mode" if is_uncached else None,
         )
 
 

@@ -16,7 +16,7 @@ RULE = Rule(
     needs=(needs.steps,),
 )
 _MPS_FIX = "torch.profiler cannot record Apple's GPUs. Use torch.mps.profiler, with Instruments."
-_SYNC_FIX = "Call torch.cuda.synchronize() before recording begins, or record several steps."
+_SYNC_FIX = "Synchronize the device before recording begins, or record several steps."
 _DEVICE_WORDS = {"cuda": "the GPU", "mps": "an Apple GPU (MPS)", "xpu": "an Intel GPU (XPU)", "mtia": "an MTIA device"}
 
 
