@@ -8,7 +8,7 @@ CUDA_READY := .venv-torch-$(CUDA_TORCH)/.ready
 SCRIPT_TESTS := tests/differential tests/test_stopping.py
 on_simulator = .venv-torch-$(1)/bin/python -m tests.support.simulated .venv-torch-$(1)/bin/pytest tests/gpu tests/simulator
 
-.PHONY: demo lint test test-quick test-scripts test-cuda gpu-check bench install-check torch-matrix nsys docs bytecode cuda-torch
+.PHONY: demo lint test test-quick test-scripts test-browser test-cuda gpu-check bench install-check torch-matrix nsys docs bytecode cuda-torch
 
 demo: $(READY)
 	$(BIN)/diag profile samples/vit.py --backends eager,thunder,compile
@@ -20,10 +20,13 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 test: lint bytecode
-	$(BIN)/pytest -n 2 --dist loadfile $(SCRIPT_TESTS:%=--ignore=%)
+	$(BIN)/pytest -n 2 --dist loadfile $(SCRIPT_TESTS:%=--ignore=%) --ignore=tests/browser
 
 test-scripts: bytecode
 	$(BIN)/pytest -n 2 $(SCRIPT_TESTS)
+
+test-browser: bytecode
+	$(BIN)/pytest -n 2 --dist loadfile tests/browser
 
 test-quick: bytecode
 	$(BIN)/pytest -n 2 -m 'not slow and not gpu and not simulator'

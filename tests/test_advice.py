@@ -85,7 +85,7 @@ def test_a_trace_shows_an_input_that_grows(rows, grows):
 def test_graphs_are_bypassed_where_most_steps_run_eagerly(eager_calls, found):
     own = OwnGraphs(captured_shapes=[[8], [16]], replays=10, eager_calls=eager_calls, eager_shape=[20])
     run = diagnose_run(evidence_with(device="GPU", on_gpu=True, own=own), None)
-    assert ["[20] has no graph" in finding.message for finding in run.findings] == [True] * found
+    assert ["[20] has no CUDA graph" in finding.message for finding in run.findings] == [True] * found
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_many_traces_are_not_cleared_of_a_straggler_that_nobody_looked_for():
     Path("logs").mkdir()
     for number in range(6):
         gpu_bound().write(Path(f"logs/experiment{number}.json"))
-    assert str(diag.analyze("logs")).startswith("6 traces, which take from")
+    assert " ".join(str(diag.analyze("logs")).partition("\n\n")[0].split()).endswith("The 6 runs take the same time.")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_breaks_are_seen_whatever_the_user_does_to_logging(silence):
 def test_a_reworded_message_makes_the_probe_blind_and_the_gate_unjudged():
     reworded = "import logging; logging.LogRecord.getMessage = lambda record: 'something new'"
     done = cli("check", write("model.py", reworded + textwrap.dedent(BREAKS)), "--fail-on", "graph-break", status=3)
-    assert done.stdout.startswith("! diag cannot see graph breaks here")
+    assert "\n! diag cannot see graph breaks here" in done.stdout.partition("\n\n")[0]
 
 
 @pytest.mark.slow

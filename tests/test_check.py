@@ -47,8 +47,8 @@ def test_a_break_in_a_library_has_both_lines_and_trips_the_gate():
     write("model.py", code + "def model(x):\n    return shelf.helper(x * 2) * 3\n")
     report = cli("check", "model.py", "--fail-on", "graph-break", status=1).stdout
     assert report.count("graph-break") == 1
-    assert "graph-break  model.py:6" in report
-    assert "in shelf.py:2" in report
+    assert "1. graph-break   model.py:6" in report
+    assert "In shelf.py:2" in report
 
 
 def test_a_suppressed_compiler_error_is_a_fallback():
@@ -72,7 +72,7 @@ def test_a_probe_that_meets_an_unknown_layout_says_so_and_the_run_goes_on():
     write("later/sitecustomize.py", moved)
     environment = os.environ | {"PYTHONPATH": f"later{os.pathsep}{os.environ['PYTHONPATH']}"}
     report = " ".join(cli("check", "tiny.py", env=environment).stdout.split())
-    assert report.startswith("! diag cannot see recompiles here (AttributeError")
+    assert "without timing it. ! diag cannot see recompiles here (AttributeError" in report
     cli("check", "tiny.py", "--fail-on", "recompile", env=environment, status=3)
 
 

@@ -59,8 +59,8 @@ def test_the_report_fits_80_columns_and_any_encoding():
 def test_names_stay_text_in_the_terminal_and_in_markdown():
     name = "\x1b[2J[bold]<img src=x>|![a](b) @all"
     results = diag.analyze(steady(name=name).write(Path("a.json")), out="run")
-    assert "[bold]<img src=x>" in str(results)
-    assert "\x1b" not in str(results)
+    assert "[bold]<img src=x>" in results.report(verbose=True)
+    assert "\x1b" not in results.report(verbose=True)
     diag.analyze(steady().write(Path("<b>[x](y).json")), out="named")
     assert r"&lt;b&gt;\[x\](y)" in Path("named/report.md").read_text()
 

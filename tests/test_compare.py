@@ -73,7 +73,7 @@ def test_the_slowdown_gate_trips_on_a_sure_slowdown_and_not_on_noise():
         in cli("compare", "base", timed("slow", [120, 121, 119] * 4), "--max-slowdown", "10%", status=1).stderr
     )
     noisy = cli("compare", "base", timed("noisy", [80, 120, 170] * 4), "--max-slowdown", "10%", status=3)
-    assert ("Cannot tell" in noisy.stdout, "could not be judged" in noisy.stderr) == (True, True)
+    assert ("cannot tell" in noisy.stdout, "could not be judged" in noisy.stderr) == (True, True)
     cli("compare", "base", timed("same", [99, 101, 103] * 4), "--max-slowdown", "10%", status=0)
     assert "percentage" in cli("compare", "base", "slow", "--max-slowdown", "0.1", status=2).stderr
 
@@ -143,7 +143,7 @@ def test_a_control_that_differs_is_put_down_to_chance_and_not_to_a_kernel(name, 
     results = new_results("profile", "model.py", [baseline, candidate])
     add_comparison(results, baseline, candidate)
     assert ("slower-kernel" in codes(candidate)) != is_control
-    assert any("by chance" in warning for warning in results.comparisons[0].warnings) == is_control
+    assert any("this difference is chance" in warning for warning in results.comparisons[0].warnings) == is_control
 
 
 def test_fail_on_judges_a_run_that_only_the_candidate_has():

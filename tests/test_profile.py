@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -55,7 +56,10 @@ def test_thunders_prologue_is_described_and_its_repairs_stay_in_its_worker(mlp):
 
 def test_the_terminal_report_leads_with_the_verdict_and_keeps_noise_in_the_log(mlp):
     done, _, folder = mlp
-    assert done.stdout.startswith(("thunder is ", "Cannot tell whether thunder"))
+    assert re.match(
+        r"\S+ is [\d.]+x (faster|slower) than eager \(|diag cannot tell whether|.* as fast as eager", done.stdout
+    )
+    assert re.search(r"Use (eager|thunder|compile)", " ".join(done.stdout.split()))
     assert max(len(line) for line in done.stdout.splitlines() if not line.startswith("Report:")) <= 80
     assert "compile: in the first call" in done.stderr
     assert all(line.startswith("[") for line in done.stderr.splitlines())

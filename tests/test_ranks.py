@@ -47,7 +47,9 @@ def test_one_bad_file_does_not_lose_the_rest(parallel, monkeypatch):
 
 
 def test_the_terminal_leads_with_the_straggler():
-    assert cli("analyze", write_ranks([10, 410])).stdout.startswith("The other ranks wait 400 µs per step")
+    assert cli("analyze", write_ranks([10, 410])).stdout.startswith(
+        "rank 1 takes 1.00 ms per step, and the other ranks wait 400 µs"
+    )
 
 
 def test_readers_stay_within_the_memory_budget(monkeypatch):

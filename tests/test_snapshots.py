@@ -29,6 +29,10 @@ def simulated():
     return diag.analyze(trace.write(Path("trace.json")))
 
 
+def verbose(results):
+    return results.report(verbose=True)
+
+
 def page_body(results):
     return re.sub(r"<script.*?</script>", "", as_page(results).partition("<main>")[2], flags=re.DOTALL)
 
@@ -41,7 +45,9 @@ REPORTS = {
 }
 
 
-@pytest.mark.parametrize("render", [str, as_markdown, page_body], ids=["terminal", "markdown", "page"])
+@pytest.mark.parametrize(
+    "render", [str, verbose, as_markdown, page_body], ids=["terminal", "verbose", "markdown", "page"]
+)
 @pytest.mark.parametrize("name", REPORTS)
 def test_report(name, render, snapshot):
     results = REPORTS[name]()

@@ -11,6 +11,7 @@ from diag import DiagError
 from diag.analysis.comparison.curves import curves_and_crossings
 from diag.diagnose.across_runs import new_results
 from diag.export.spreadsheet import COLUMNS, append_cells
+from diag.report.terminal import show
 from diag.results import Cell, HostThread, MemoryGrowth, Results, Run, Step, Sweep, Timing
 
 FILE = Path("sweep.csv")
@@ -105,10 +106,11 @@ def test_a_flat_line_on_a_cpu_is_not_kernel_bound(bound):
     assert (curve.floor_us, curve.kernel_bound_from) == (990, 64)
 
 
-def test_a_narrow_terminal_keeps_a_problems_code_whole():
+def test_a_narrow_terminal_keeps_a_problems_code_whole(capsys):
     shape = {"batch_size": 128, "seq_len": 2048, "dtype": "bfloat16", "backend": "sdpa+reduce-overhead"}
     cell = Cell(**shape, status="ok", step_us=1234, peak_memory_bytes=10**9, problem="cudagraph-pending-backward")
-    text = str(Results(runs=[], sweep=Sweep(cells=[cell])))
+    show(Results(runs=[], sweep=Sweep(cells=[cell])), verbose=False)
+    text = capsys.readouterr().out
     assert "cudagraph-pending-backward" in text
     assert max(map(len, text.splitlines())) <= 80
 
@@ -127,7 +129,8 @@ def test_backends_do_not_cross_on_a_cell_whose_own_verdict_is_unclear():
 
 
 @pytest.mark.parametrize(
-    ("largest", "said"), [(57, "about 57 is the largest that fits"), (55_259, "roughly 60,000 would fit, a guess")]
+    ("largest", "said"),
+    [(57, "about 57 is the largest that fits"), (55_259, "roughly 60,000 would fit, which is a guess")],
 )
 def test_the_largest_batch_is_a_guess_far_beyond_those_that_ran(largest, said):
     growth = MemoryGrowth(

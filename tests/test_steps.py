@@ -80,7 +80,7 @@ def test_one_step_is_never_set_against_a_whole_trace(tmp_path):
     (comparison,) = diag.compare(*files).comparisons
     assert not comparison.conclusive
     report = cli("compare", *files, "--max-slowdown", "5%", status=3).stdout
-    assert "Cannot tell" in report
+    assert "cannot tell whether" in report
     assert "--step" in report
 
 

@@ -210,4 +210,4 @@ def test_findings_are_ordered_by_cost():
 def test_a_trace_that_cannot_see_the_work_does_not_pass_for_clean(tmp_path):
     results = diag.analyze(repeated(lambda trace, at: None).write(tmp_path / "blind.json"))
     assert results.runs[0].bound == "unknown"
-    assert "No findings for blind, but the trace explains too little" in str(results)
+    assert "the trace explains too little to call the step clean" in " ".join(str(results).split())

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -176,8 +177,9 @@ def test_an_export_is_left_untouched_and_its_environment_reaches_no_output(tmp_p
     outputs = [cli("analyze", file, "--out", "run").stdout.encode()]
     cli("view", "run", "--perfetto")
     for written in filter(Path.is_file, Path("run").rglob("*")):
-        outputs.append(gzip.decompress(written.read_bytes()) if written.suffix == ".gz" else written.read_bytes())
-    assert len(outputs) == 6
+        with {".gz": gzip.open, ".zst": zstandard.open}.get(written.suffix, open)(written, "rb") as content:
+            outputs.append(content.read())
+    assert len(outputs) == 7
     assert not any(b"hunter2" in output for output in outputs)
     assert (list(file.parent.iterdir()), file.read_bytes()) == ([file], before)
 

@@ -45,7 +45,7 @@ def test_a_gain_is_verified_and_the_pasted_lines_reproduce_it():
 def test_a_healthy_model_gets_no_recommendation():
     results = diag.profile(write("tiny.py", TINY), try_fixes=True, rounds=2, device="cpu")
     assert (results.trials, results.recommendation) == ([], None)
-    assert "Nothing to try" in str(results)
+    assert "diag had no fix to try" in str(results)
 
 
 @pytest.mark.slow

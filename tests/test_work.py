@@ -65,7 +65,7 @@ def test_a_product_is_set_against_its_roofline():
     assert (unknown.flops, unknown.peak_share) == (None, None)
     assert run.roofline.covered_share == pytest.approx(5 / 6)
     assert run.roofline.flops_utilization == pytest.approx(known.peak_share * 5 / 6, rel=0.01)
-    assert "little left to gain" in " ".join(str(diag.Results(runs=[run])).split())
+    assert "run near the device's peak rates" in " ".join(str(diag.Results(runs=[run])).split())
 
 
 def test_an_unknown_device_gets_no_share_until_its_peaks_are_stated():

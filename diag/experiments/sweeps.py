@@ -214,7 +214,7 @@ def _cell(point: Options, outcome: Results, run: Run, folder: str) -> Cell:
 def _merge(results: Results, outcome: Results, cell: str) -> None:
     for run in outcome.runs:
         trace = run.trace and f"{CELLS}/{cell}/{run.trace}"
-        results.runs.append(replace(run, name=f"{run.name} {cell}", trace=trace, picture=None))
+        results.runs.append(replace(run, name=f"{run.name} {cell}", trace=trace, timeline=None))
     for comparison in outcome.comparisons:
         results.comparisons.append(
             replace(comparison, baseline=f"{comparison.baseline} {cell}", candidate=f"{comparison.candidate} {cell}")

@@ -122,6 +122,7 @@ class Table(Block):
     text_columns: tuple[str, ...] = ()  # aligned left, like the first column where none is named
     title: str = ""  # with one, the page folds the table away and sorts it, and the terminal heads its names with it
     is_open: bool = False
+    is_sortable: bool = True
     terminal_rows: int | None = None
     flowing_column: str | None = None  # the last one, if it must wrap and never be shortened
     bars: list[list[Bar]] | None = None  # the terminal draws one beside each row

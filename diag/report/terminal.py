@@ -93,7 +93,8 @@ def _joined(pieces: list[_Piece]) -> list[Text]:
 
 def _last_line(results: Results, left_out: list[str], width: int, verbose: bool) -> list[Text]:
     counts = [plural(left_out.count(noun), f"more {noun}") for noun in dict.fromkeys(left_out)]
-    hint = "" if verbose else f"--verbose prints {listed(['the tables', 'what was not checked', *counts])}."
+    details = ["each configuration's findings"] if results.sweep else ["the tables", "what was not checked", *counts]
+    hint = "" if verbose else f"--verbose prints {listed(details)}."
     page = f"Report: {results.folder}/{store.REPORT_PAGE}" if results.folder else ""
     return [*wrapped(hint, width, style="dim"), *([line_of(page)] if page else [])]
 

@@ -3,16 +3,19 @@
 import json
 import sqlite3
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
 import diag
+from diag import store
 from diag.analysis.steps.typical import Steps
 from diag.analysis.steps.windows import StepChoice
 from diag.analysis.timeline.device_view import views
 from diag.evidence import Evidence
+from diag.report.publish import publish
 from diag.trace.read import read_trace
 
 PROCESS = 100
@@ -128,3 +131,9 @@ def evidence_with(name="x", **fields):
     for field, value in fields.items():
         setattr(next(record for record in records if field in record.__struct_fields__), field, value)
     return found
+
+
+def as_the_first_release_saved_it(trace, folder, **options):
+    """A run folder with no evidence of its own, and the absolute path of the user's trace."""
+    publish(diag.analyze(trace, **options), store.new_folder(folder, ""))
+    time.sleep(0.02)  # a file's times are coarse

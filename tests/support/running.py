@@ -7,8 +7,10 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -75,3 +77,17 @@ def files_holding(folder, text):
     assert files
     unpack = {".gz": gzip.decompress}
     return [file.name for file in files if text.encode() in unpack.get(file.suffix, bytes)(file.read_bytes())]
+
+
+@contextmanager
+def serving(command, marker):
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        line = next(line for line in process.stdout if marker in line)
+        yield process, next(word for word in line.split() if word.startswith("http"))
+    finally:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.communicate()

@@ -175,6 +175,6 @@ def _device_shares(steps: Steps) -> tuple[Ints, Intervals]:
     ops, gaps = steps.view.ops, steps.attribution.gaps
     begins = np.maximum(ops.start, np.append(0, np.maximum.accumulate(ops.end))[:-1])
     begins, in_steps = np.minimum(begins, ops.end), Intervals.of(steps.typical.start, steps.typical.end)
-    shares, queued = in_steps.within(begins, ops.end), Intervals(gaps.start[gaps.queued], gaps.end[gaps.queued])
-    shares[gaps.op[gaps.queued]] += in_steps.within(queued.starts, queued.ends)
+    shares, queued = in_steps.within(begins, ops.end), steps.attribution.queued
+    shares[gaps.op] += (queued & in_steps).within(gaps.start, gaps.end)
     return shares, Intervals.of(begins, ops.end) | queued

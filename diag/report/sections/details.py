@@ -53,7 +53,9 @@ def _gaps(run: Run) -> Iterator[Block]:
         for gap in run.gaps
     ]
     header = ["time", "step", "cause", "the host was in", "ran before it", "ran after it"]
-    yield Table(header, rows, ("time", *header[2:]), "longest idle gaps", is_open=True, media=Medium.PAGE)
+    yield Table(
+        header, rows, ("time", *header[2:]), "longest idle gaps", is_open=True, is_sortable=False, media=Medium.PAGE
+    )
     if run.gaps:
         yield Facts(
             [(f"idle for {duration(gap.duration_us)}", _in_words(gap)) for gap in run.gaps[:3]], media=Medium.TEXT
@@ -116,7 +118,9 @@ def _transfers(run: Run) -> Table:
         for each in run.transfers
     ]
     header = ["line", "operator", "kind", "calls", "size", "the host waits"]
-    return Table(header, rows, ("line", "operator", "kind"), "syncs and copies", run.simulated, TOP_TRANSFERS)
+    return Table(
+        header, rows, ("line", "operator", "kind"), "syncs and copies", run.simulated, terminal_rows=TOP_TRANSFERS
+    )
 
 
 def _graph_calls(run: Run) -> Iterator[Block]:

@@ -33,10 +33,9 @@ def sweep_answer(results: Results) -> Answer:
     cells = results.sweep.cells
     measured = [cell for cell in cells if cell.step_us and not cell.simulated]
     if not measured:
-        fitting = sum(cell.status == "ok" for cell in cells)
-        return Answer(
-            f"{fitting} of the {plural(len(cells), 'configuration')} of {results.target} ran, with no step time."
-        )
+        ran = sum(cell.status == "ok" for cell in cells)
+        how = ", on a simulated GPU that gives no step times" if any(cell.simulated for cell in cells) else ""
+        return Answer(f"{results.target} ran in {ran} of {plural(len(cells), 'configuration')}{how}.")
     unit = _unit(cells)
     sound = [cell for cell in measured if cell.problem != "output-mismatch"] or measured
     best = max(sound, key=lambda cell: cell.metrics.get(f"{unit}_per_s") or 1e6 / (cell.step_us or 1))

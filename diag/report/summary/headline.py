@@ -55,10 +55,12 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
         ]
     takes, causes = f"{run.name} takes {_time_of(run)}", [p.finding for p in problems if _is_cause(p)]
     limit = limit_of(run)
+    if late := next((finding for finding in run.findings if finding.code == "straggler-rank"), None):
+        why = [topic_of(finding) for finding in causes if finding is not late and is_main_cause(run, finding)]
+        more = [f"Much of its step goes to {why[0]}."] if why else []
+        return [f"{takes}, and the other ranks wait {duration(late.cost_us)} of that for it.", *more]
     for finding in causes[:1]:
         what, share = topic_of(finding) + (f" at {place(finding)}" if finding.file else ""), share_of_step(run, finding)
-        if finding.code == "straggler-rank":
-            return [f"{takes}, and the other ranks wait {duration(finding.cost_us)} of that for it."]
         if finding.amortized_us and share > MEAN_DIFFERS - 1:
             return [f"{takes}, and each step loses another {duration(finding.amortized_us)} on average to {what}."]
         if is_main_cause(run, finding) and finding.step_kind in (None, run.step_kind):

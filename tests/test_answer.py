@@ -1,0 +1,146 @@
+"""The answer that every report opens with."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import diag
+from diag.diagnose.across_runs import add_comparison, new_results
+from diag.diagnose.run import diagnose_run
+from diag.report.markdown import as_markdown, as_text
+from diag.results import Finding, Outputs
+from tests.support.handmade import evidence_with, gpu_bound, host_bound, steady
+from tests.support.running import MORE_TRACES, TRACES, cli, cli_json, missing
+
+
+def flat(results):
+    return " ".join(str(results).split())
+
+
+def timed(name, us, spread=0.002, **fields):
+    rounds = [us * (1 + spread * (n - 5)) for n in range(11)]
+    return diagnose_run(evidence_with(name=name, backend=name, rounds_us=rounds, **fields), None)
+
+
+def profile_of(*runs):
+    results = new_results("profile", "model.py", list(runs))
+    for run in runs[1:]:
+        add_comparison(results, runs[0], run)
+    return results
+
+
+def finding(code, line, cost_us):
+    words = "There is much to say about it. " * 5
+    source = "x = " + "f(x) + " * 30
+    return Finding(code=code, file="model.py", line=line, source=source, cost_us=cost_us, message=words, fix=words)
+
+
+def test_every_real_trace_gets_one_screen_that_opens_with_its_time():
+    traces = [*TRACES.glob("*/*"), *MORE_TRACES.glob("*.gz"), *MORE_TRACES.glob("*_ranks")]
+    if not traces:
+        missing(f"there are no real GPU traces in {TRACES}")
+    for trace in traces:
+        results = diag.analyze(trace)
+        lines, first = str(results).splitlines(), flat(results).partition(". ")[0]
+        assert (len(lines) < 30, max(map(len, lines)) <= 100) == (True, True), trace  # one is left for the page's path
+        assert re.search(r" takes [\d.]+ (µs|ms|s) .*(limited by|goes to|slowed by|wait|start-up|not explain)", first)
+        assert sum(line.startswith("Not checked") for line in lines) == 1
+        assert as_markdown(results).startswith(f"**{as_text(first)}")
+
+
+def test_the_first_sentence_has_the_time_and_the_cause_and_a_finding_its_cost_fix_and_gain():
+    trace = steady(length=8, extra=900)
+    for step in range(6):
+        trace.range("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", step * 1000 + 110, 800)
+    text = flat(diag.analyze(trace.write(Path("train.json"))))
+    assert text.startswith("train takes 1.00 ms per step, and 80% of that goes to waiting for the DataLoader.")
+    assert re.search(
+        r"1\. dataloader-stall costs 800 µs per step .* Fix: Raise num_workers.* Expected: about 20\d µs", text
+    )
+
+
+def test_three_long_findings_and_many_warnings_fit_and_the_rest_is_counted():
+    run = timed("eager", 1000)
+    run.findings = [finding("slow-line", line, 300 - line) for line in range(1, 8)]
+    run.warnings, run.notes = [f"Warning {n}. " * 12 for n in range(12)], ["A note."]
+    results = replace(profile_of(run), folder="run")
+    text = str(results)
+    assert len(text.splitlines()) <= 30
+    assert re.findall(r"^(\d)\. slow-line +model.py:(\d)", text, re.M) == [("1", "1"), ("2", "2"), ("3", "3")]
+    assert (text.count("Fix: "), text.count("Expected: "), "4 more findings: slow-line." in text) == (3, 3, True)
+    assert text.index("Warning 0") < text.index("1. slow-line")
+    assert f"{12 - text.count('! Warning')} more warnings" in flat(results)
+    assert all(words in results.report(verbose=True) for words in ("Warning 11", "A note.", "model.py:7"))
+
+
+def test_with_nothing_to_fix_it_says_the_limit_and_what_is_left():
+    text = flat(diag.analyze(gpu_bound().write(Path("t.json"))))
+    assert text.startswith("t takes 1.00 ms per step, limited by its kernels, which run for 100% of it.")
+    assert "diag found nothing to fix. What is left to try: torch.compile," in text
+
+
+WRONG = Outputs(status="mismatch", detail="by far")
+
+
+@pytest.mark.parametrize(
+    ("others", "opening", "advice"),
+    [
+        ([("a", 1500), ("b", 500)], "b is 2.00x faster than eager (500 µs per step against 1.00 ms)", "Use b:"),
+        ([("a", 1500), ("b", 1001)], "a is 1.50x slower than eager", "Use eager here: no other backend"),
+        ([("a", 1001)], "a is as fast as eager, which takes 1.00 ms per step", "Use eager here: no other backend"),
+        ([("a", 1020, 0.05)], "diag cannot tell whether a differs from eager", "Use eager for now"),
+        (
+            [("a", 500, 0.002, WRONG), ("b", 800)],
+            "b is 1.25x faster",
+            "Use b: it is the fastest backend here that gives",
+        ),
+        ([("a", 500, 0.002, WRONG)], "a is 2.00x faster", "Use eager here, because a gives other outputs"),
+    ],
+)
+def test_several_backends_say_which_to_use(others, opening, advice):
+    runs = [timed(*other[:3], outputs=(*other[3:], None)[0]) for other in others]
+    text = flat(profile_of(timed("eager", 1000), *runs))
+    assert (text.startswith(opening), advice in text) == (True, True), text
+
+
+def test_advice_is_for_the_backend_to_use_first():
+    best, loser = timed("eager", 1000), timed("compile", 2000)
+    best.findings, loser.findings = [finding("slow-line", 1, 50)], [finding("graph-break", 2, 900)]
+    assert re.findall(r"^\d\. (\S+) +in (\w+)", str(profile_of(best, loser)), re.M) == [
+        ("slow-line", "eager"),
+        ("graph-break", "compile"),
+    ]
+
+
+@pytest.mark.parametrize(("cost_us", "beside", "is_said"), [(600, None, False), (50, None, True), (50, 3000, False)])
+def test_noise_is_mentioned_only_where_it_changes_the_answer(cost_us, beside, is_said):
+    run = timed("eager", 1000, spread=0.03)
+    assert run.has("noisy-timing")
+    run.findings.insert(0, finding("slow-line", 1, cost_us))
+    results = profile_of(run, *([timed("compile", beside)] if beside else []))
+    assert ("nois" in str(results), "nois" in as_markdown(results).partition("###")[0]) == (is_said, is_said)
+
+
+def test_a_candidates_time_is_at_the_baselines_pace():
+    baseline = [100.0] * 15 + [150.0] * 14
+    a = diagnose_run(evidence_with(name="eager", rounds_us=baseline), None)
+    b = diagnose_run(evidence_with(name="b", rounds_us=[110.0] * 14 + [165.0] * 15, baseline_rounds_us=baseline), None)
+    for paired in (True, False):
+        results = new_results("profile", "model.py", [a, b])
+        add_comparison(results, a, b, paired=paired)
+        assert (b.time_us(), results.comparisons[0].delta_us) == pytest.approx((110, 10))
+
+
+def test_verbose_adds_the_tables_and_the_json_has_everything():
+    trace, unset = host_bound().write(Path("t.json")), {k: v for k, v in os.environ.items() if k != "COLUMNS"}
+    short, long = (cli("analyze", trace, *flags, env=unset).stdout for flags in ([], ["--verbose"]))
+    assert 80 < max(map(len, short.splitlines())) <= 100
+    assert long.startswith(short.partition("--verbose")[0])
+    assert [("self host time" in text, "Not checked for" in text) for text in (short, long)] == [
+        (False,) * 2,
+        (True,) * 2,
+    ]
+    assert cli_json("analyze", trace)["runs"] == cli_json("analyze", trace, "--verbose")["runs"]
