@@ -1,9 +1,6 @@
 // TensorBoard calls render() inside the tab's own frame. The outer window's address says what is shown.
 const RUN = "diagRun", TRACE = "diagTrace", PAGE = "", POLL_MS = 3000;
-const START_UP = [
-  { id: "dev.perfetto.ExpandTracksByRegex", args: [".*"] },
-  { id: "dev.perfetto.PinTracksByRegex", args: ["idle gaps.*idle gaps", "path"] },
-];
+const START_UP = [{ id: "dev.perfetto.ExpandTracksByRegex", args: [".*"] }];
 // Without a page named, this copy of Perfetto looks for a trace on a port of its own.
 const PERFETTO = `./perfetto/index.html#!/viewer?hideSidebar=true&startupCommands=${encodeURIComponent(JSON.stringify(START_UP))}`;
 const NOTHING_YET = "There is no run or trace here. Make one with `diag profile`, and it will appear.";

@@ -1,7 +1,7 @@
 """One finding in words: its place, cost, fix and expected gain."""
 
 from diag.report.blocks import FindingCard
-from diag.report.wording import expected_step, per_step, place
+from diag.report.wording import expected_step, kind_of_step, per_step, place
 from diag.results import Finding, Run
 from diag.rules.apply import role_of
 from diag.rules.rule import Role
@@ -32,7 +32,7 @@ def _place(run: Run, finding: Finding) -> str:
 def _facts(run: Run, finding: Finding) -> str:
     facts = ["predicted"] if finding.basis == "predicted" else []
     if finding.step_kind:
-        facts.append(f"in {finding.step_kind} steps")
+        facts.append(f"in {kind_of_step(finding.step_kind)}s")
     is_traced_only = run.step and run.step.approximate and not (finding.amortized_us or run.step_kind)
     if finding.cost_us is not None and finding.cost_us < _NEGLIGIBLE_US:
         facts.append("costs no time here")

@@ -64,12 +64,18 @@ def backend_to_use(results: Results) -> Run | None:
         return None
     baseline = next(iter(measured.values()))
     faster = [measured[c.candidate] for c in results.comparisons if c.verdict == "faster" and c.candidate in measured]
-    sound = [run for run in faster if not (run.has("output-mismatch") or is_a_control(run, baseline))]
+    sound = [run for run in faster if not (has_wrong_outputs(run) or is_a_control(run, baseline))]
     return min(sound, key=lambda run: run.time_us() or 0, default=baseline)
 
 
 def is_a_control(run: Run, baseline: Run) -> bool:
-    return (run.backend, run.fixes) == (baseline.backend, baseline.fixes) or run.has("backend-no-effect")
+    is_same = run.backend is not None and (run.backend, run.fixes) == (baseline.backend, baseline.fixes)
+    return is_same or run.has("backend-no-effect")
+
+
+def has_wrong_outputs(run: Run) -> bool:
+    """Whether or not the user has accepted that finding."""
+    return run.outputs is not None and run.outputs.status == "mismatch"
 
 
 def _main_run(results: Results) -> Run | None:

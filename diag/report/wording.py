@@ -75,6 +75,11 @@ def topic_of(finding: Finding) -> str:
     return (rule and rule.topic) or finding.code
 
 
+def kind_of_step(name: str) -> str:
+    """As in "decode step". Kinds that diag cannot name are lettered."""
+    return f"{name.replace('step ', 'type ')} step"
+
+
 def per_step(run: Run) -> str:
     return "in all" if run.traced and not (run.timing or run.traced.is_steps) else "per step"
 

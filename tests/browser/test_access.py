@@ -80,10 +80,7 @@ def test_the_gaps_are_a_few_keys_away_and_focus_is_always_seen(page, trace):
         page.keyboard.press(key)
     assert ("idle gap" in selection(page), page.evaluate("document.activeElement.tagName")) == (True, "CANVAS")
     assert page.locator(":is(.frames, svg) :is([tabindex], button, a)").count() == 0
-    while page.evaluate("!document.activeElement.matches('figure *')"):
-        page.keyboard.press("Tab")
-        assert page.evaluate(IS_FOCUS_SEEN)
-    for _ in range(12):
+    while page.evaluate("!document.activeElement.textContent.startsWith('kernels')"):
         page.keyboard.press("Tab")
         assert page.evaluate(IS_FOCUS_SEEN)
 

@@ -189,7 +189,7 @@ def ranks_with_other_typical_steps():
     for rank, lengths in enumerate(([1000, 1010, 1020, 9000, 1010, 1010], [1020, 1000, 1010, 9000, 1010, 1010])):
         trace, at = Trace(distributedInfo={"rank": rank, "world_size": 2}), 0
         for step, length in enumerate(lengths):
-            trace.step(step, at, length).host("aten::mm", at + 1, 9).kernel(at + 2, at + 10, length - 20)
+            trace.step(step, at, length).host("aten::mm", at + 1, 9).kernel(at + 2, at + 10, 900)
             at += length
         trace.write(Path(f"ranks/rank{rank}.json"))
     diag.analyze("ranks", out="run")

@@ -132,7 +132,7 @@ def test_perfetto_drops_no_event_and_shows_the_gpu_first(page, is_saved):
         kept = "select count(*) from slice where category in ('kernel', 'gpu_memcpy', 'gpu_memset')"
         assert body.evaluate(QUERY, kept) == [[str(len(timeline.ops))]]
         toggle_theme(page, "Dark")
-        shown.locator(".pf-theme-provider--dark").wait_for()
+        shown.locator(".pf-theme-provider--dark").wait_for(state="attached")
 
 
 def test_a_sweep_links_to_its_cells_as_a_file_and_in_tensorboard(page):

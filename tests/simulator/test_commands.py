@@ -1,6 +1,7 @@
 """--simulate, as a user meets it."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,9 +38,9 @@ def test_every_report_says_so_first_and_invents_nothing():
     words = ("profile", target(), "-b", "eager,reduce-overhead", "--rounds", 2, "--simulate", "a100", "--out", "run")
     terminal, results = cli(*words).stdout, diag.load("run")
     markdown, page = Path("run/report.md").read_text(), Path("run/report.html").read_text()
-    assert terminal.startswith("! Simulated NVIDIA A100")
-    assert markdown.splitlines()[2].startswith("> Simulated NVIDIA A100")
-    assert page.index("Simulated NVIDIA A100") < page.index("<h1>")
+    assert re.match(r"On a simulated GPU, (.+\n)+! Simulated NVIDIA A100", terminal)
+    assert re.match(r"\*\*On a simulated GPU, .+\n\n> Simulated NVIDIA A100", markdown)
+    assert re.search(r'<h1>On a simulated GPU, .*\n?<p class="alert">Simulated NVIDIA A100', page)
     for report in (terminal, markdown):
         assert not any(words in report for words in ("x faster", "x slower", "limited by", "samples/s", "match"))
     (comparison,) = results.comparisons
@@ -106,7 +107,7 @@ def test_a_sweep_says_what_does_not_fit_and_keeps_host_time_out_of_the_csv():
     )
     report = cli(*words, "--simulate", "t4", status=3).stdout
     small, large = diag.load("run").runs
-    assert (report.startswith("! Simulated Tesla T4"), small.fits, large.fits) == (True, True, False)
+    assert (report.startswith("On a simulated GPU"), small.fits, large.fits) == (True, True, False)
     assert "does not fit: it needs 32.0 GB" in large.error  # the last result is alive beside the next
     header, row, _ = (line.split(",") for line in Path("rows.csv").read_text().splitlines())
     assert [row[header.index(column)] for column in ("step_us", "speedup", "kernel_us")] == ["", "", ""]
@@ -119,9 +120,7 @@ def test_an_unchanged_script_generates_every_token():
         for options in ({{}}, dict(do_sample=True, top_p=0.9), dict(num_beams=2)):
             print(model.generate(torch.randint(3, 99, (1, 8), device="cuda"), max_new_tokens=20, **options).shape[1])
     """
-    assert cli("run", "--simulate", "l4", write("serve.py", code)).stdout.startswith(
-        "28\n28\n28\n! Simulated NVIDIA L4"
-    )
+    assert cli("run", "--simulate", "l4", write("serve.py", code)).stdout.startswith("28\n28\n28\nOn a simulated GPU")
 
 
 def test_a_loop_on_a_value_that_never_comes_is_stopped_at_its_line():

@@ -14,7 +14,7 @@ from diag.results import Results
 
 def summary(results: Results) -> list[list[Block]]:
     focus = Focus.of(results)
-    opening = [*headline(results, focus), *alerts(results, focus)]
+    opening = [headline(results, focus), *alerts(results, focus)]
     if results.sweep:
         return [[*opening, *notes(results)]]
     return [

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.gpus import SIMULATED_MARK
 from diag.report.blocks import Alert, Block, Priority
-from diag.report.focus import Focus, is_about_the_measurement
+from diag.report.focus import Focus, has_wrong_outputs, is_about_the_measurement
 from diag.report.wording import place
 from diag.results import Finding, Results, Run
 from diag.rules.apply import role_of
@@ -20,6 +20,8 @@ def alerts(results: Results, focus: Focus) -> Iterator[Block]:
     if results.interrupted:
         yield Alert("The run was interrupted, so this report covers only what had finished.")
     yield from _simulation(results)
+    wrong = (run for run in results.runs if has_wrong_outputs(run) and not run.has("output-mismatch"))
+    yield from (Alert(f"{run.name} gives different outputs from the baseline.") for run in wrong)
     yield from _remarks(results, focus)
     of_comparisons = dict.fromkeys(warning for comparison in results.comparisons for warning in comparison.warnings)
     of_runs = _with_owners(results.runs, [[*run.warnings, *run.caveats] for run in results.runs])

@@ -1,12 +1,10 @@
 """The first sentence: how long a step takes, and why."""
 
-from collections.abc import Iterator
-
-from diag.report.blocks import Answer, Block
+from diag.report.blocks import Answer
 from diag.report.focus import Focus, Problem, is_main_cause, share_of_step
 from diag.report.sections.sweep import sweep_answer
 from diag.report.summary.verdict import verdict
-from diag.report.wording import limit_of, per_step, place, topic_of
+from diag.report.wording import kind_of_step, limit_of, per_step, place, short_path, topic_of
 from diag.results import Results, Run
 from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
@@ -16,23 +14,32 @@ from diag.units import duration, plural
 MEAN_DIFFERS = 1.15  # times the median
 
 
-def headline(results: Results, focus: Focus) -> Iterator[Block]:
-    run = focus.run
+def headline(results: Results, focus: Focus) -> Answer:
     if results.sweep:
-        yield sweep_answer(results)
-    elif results.comparisons:
-        yield verdict(results)
-    elif run and run.time_us() is not None:
-        yield _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
-    elif focus.problems:
+        return sweep_answer(results)
+    answer = verdict(results) if results.comparisons else _without_comparison(results, focus)
+    is_simulated = any(run.simulated for run in results.runs) and not any(
+        r.time_us() and not r.simulated for r in results.runs
+    )
+    return Answer(f"On a simulated GPU, {answer.claim}", answer.more) if is_simulated else answer
+
+
+def _without_comparison(results: Results, focus: Focus) -> Answer:
+    run = focus.run
+    if run and run.time_us() is not None:
+        return _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
+    if focus.problems:
         first, more = focus.problems[0].finding, len(focus.problems) > 1
         what = f"{topic_of(first)} at {place(first)}" if first.file else topic_of(first)
         lead = f"{plural(len(focus.problems), 'finding')}{', starting with' if more else ':'}"
-        yield Answer(f"{results.target} has {lead} {what}.", "Nothing was timed, so the costs are not known.")
-    elif run and run.status == "ok":
-        yield Answer(f"{results.target} has no findings, among those that diag could check without timing it.")
-    else:
-        yield Answer(f"diag could not measure {results.target}.")
+        return Answer(
+            f"{short_path(results.target)} has {lead} {what}.", "Nothing was timed, so the costs are not known."
+        )
+    if run and run.status == "ok":
+        return Answer(
+            f"{short_path(results.target)} has no findings, among those that diag could check without timing it."
+        )
+    return Answer(f"diag could not measure {short_path(results.target)}.")
 
 
 def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answer:
@@ -82,7 +89,7 @@ def _is_cause(problem: Problem) -> bool:
 
 def _time_of(run: Run) -> str:
     amount = f"{duration(run.time_us())} of host time" if run.simulated else duration(run.time_us())
-    text = f"{amount} {f'per {run.step_kind} step' if run.step_kind else per_step(run)}"
+    text = f"{amount} {f'per {kind_of_step(run.step_kind)}' if run.step_kind else per_step(run)}"
     if run.timing and (run.timing.mean_us or 0) > MEAN_DIFFERS * run.timing.median_us:
         text += f" ({duration(run.timing.mean_us)} on average, with the slow steps)"
     return text

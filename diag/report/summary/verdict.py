@@ -1,7 +1,7 @@
 """The first sentence of a comparison, and which backend to use."""
 
 from diag.report.blocks import Answer
-from diag.report.focus import backend_to_use, is_a_control
+from diag.report.focus import backend_to_use, has_wrong_outputs, is_a_control
 from diag.report.wording import cause_words, limit_of, main_causes, runs_by_name
 from diag.results import NOISE, Comparison, Results
 from diag.units import duration, listed
@@ -72,11 +72,9 @@ def _advice(results: Results) -> str:
     if not (best and baseline):
         return ""
     others = [each for each in results.comparisons if each.candidate in runs]
-    if all(runs[each.candidate].backend == baseline.backend for each in others):
+    if baseline.backend and all(runs[each.candidate].backend == baseline.backend for each in others):
         return ""
-    wrong = [
-        each.candidate for each in others if each.verdict == "faster" and runs[each.candidate].has("output-mismatch")
-    ]
+    wrong = [each.candidate for each in others if each.verdict == "faster" and has_wrong_outputs(runs[each.candidate])]
     if best is not baseline:
         return f"Use {best.name}: it is the fastest backend here{' that gives the right outputs' if wrong else ''}."
     if wrong:
