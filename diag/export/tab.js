@@ -81,7 +81,9 @@ class Tab {
     const theme = top.document.body.classList.contains("dark-mode") ? "dark" : "light";
     document.documentElement.style.colorScheme = theme;
     if (this.shown?.view === PAGE) this.frame?.contentWindow.postMessage({ theme }, location.origin);
-    else this.frame?.contentWindow.app?.settings.get("theme")?.set(theme);
+    const perfetto = this.frame?.contentWindow.app;
+    perfetto?.settings.get("theme")?.set(theme);
+    perfetto?.raf.scheduleFullRedraw();
   }
 
   choose(run, view) {

@@ -10,6 +10,8 @@ from tests.support.running import missing
 
 PROGRAMS = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox-esr", "firefox")}
 
+PERFETTO_POLICY = "violates the following directive: “default-src 'self' blob:"
+
 
 @pytest.fixture(scope="module", params=PROGRAMS)
 def browser(request):
@@ -40,4 +42,4 @@ def page(browser):
     opened.on("pageerror", lambda error: problems.append(str(error)))
     yield opened
     context.close()
-    assert not problems
+    assert not [problem for problem in problems if PERFETTO_POLICY not in problem]  # as Firefox reports them
