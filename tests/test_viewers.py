@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import socket
 import sys
 import urllib.request
@@ -85,6 +86,13 @@ def test_the_perfetto_copy_does_not_count_other_backends_turns_as_python():
         idle_us[event["name"]] += event["dur"]
     assert idle_us.pop("between traced steps (not counted)") > results.runs[0].traced.wall_us
     assert idle_us.total() == pytest.approx(results.runs[0].traced.host_us, rel=0.001)
+
+
+def test_the_perfetto_copy_has_times_and_ids_that_perfetto_can_hold():
+    text = gpu_bound(steps=1, kernels=1).host("helper", 0, 1, thread=-5).text()
+    Path("t.json").write_text(re.sub(r'"ts": (\d+)', lambda ts: f'"ts": {1712195495000000 + int(ts[1])}.123', text))
+    events = json.loads(gzip.decompress(viewers.write_perfetto(Path("t.json"))[0].read_bytes()))["traceEvents"]
+    assert [(e["ts"], e["tid"]) for e in events if e["name"] == "helper"] == [(3600e6 + 0.123, 2**31 - 5)]
 
 
 def test_the_perfetto_copy_trims_what_perfetto_would_drop():

@@ -46,7 +46,7 @@ def write_annotated(trace: Path, run: Run, copy: Path) -> Path:
             yield _named("thread_name", f"GPU {pid} stream", pid=pid, tid=tid)
         yield from _diags_tracks(timeline, run)
 
-    write_events(copy, (_from(zero_us, event) for event in events()), header)
+    write_events(copy, (_with_usable_ids(_from(zero_us, event)) for event in events()), header)
     return copy
 
 
@@ -65,6 +65,11 @@ def _from(zero_us: int, event: Event) -> Event:
         if zero_us and time and not isinstance(time, (str, list, dict))
         else event
     )
+
+
+def _with_usable_ids(event: Event) -> Event:
+    """Perfetto takes a negative or huge id for none, and then mixes that thread's events with another's."""
+    return event | {key: event[key] % 2**31 for key in ("pid", "tid") if isinstance(event.get(key), int)}
 
 
 def _named(what: str, name: str, **track: object) -> Event:

@@ -10,7 +10,7 @@ from tests.support.running import missing
 
 PROGRAMS = {"chromium": ("chromium", "chromium-browser", "google-chrome"), "firefox": ("firefox-esr", "firefox")}
 
-PERFETTO_POLICY = "violates the following directive: “default-src 'self' blob:"
+PERFETTOS_OWN_CALLS = re.compile(r"directive: “default-src .self. blob:|/live_reload")  # as Firefox reports them
 
 
 @pytest.fixture(scope="module", params=PROGRAMS)
@@ -42,4 +42,4 @@ def page(browser):
     opened.on("pageerror", lambda error: problems.append(str(error)))
     yield opened
     context.close()
-    assert not [problem for problem in problems if PERFETTO_POLICY not in problem]  # as Firefox reports them
+    assert not [problem for problem in problems if not PERFETTOS_OWN_CALLS.search(problem)]
