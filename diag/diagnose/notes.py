@@ -54,8 +54,8 @@ def notes_on(steps: Steps, stacks: Steps | None, evidence: Evidence) -> list[str
     if len(long := np.flatnonzero(left_out & (walls > FAR_LONGER * steps.wall_us * 1e3))):
         notes.append(
             f"The typical step leaves out {plural(len(long), 'far longer step')}, of up to "
-            f"{duration(walls[long].max() / 1e3)} (step {windows.number[long[walls[long].argmax()]]}). "
-            f"The mean of all the traced steps is {duration(walls.mean() / 1e3)}."
+            f"{duration(walls[long].max() / 1e3)} (step {windows.number[long[walls[long].argmax()]]})."
+            + ("" if evidence.is_live else f" The mean of all the steps is {duration(walls.mean() / 1e3)}.")
         )
     if len(view.events(Role.FRAME)):
         notes.append(_HAS_STACKS)

@@ -2,7 +2,7 @@
 
 from diag.report.blocks import FindingCard
 from diag.report.wording import expected_step, kind_of_step, per_step, place
-from diag.results import Finding, Run
+from diag.results import SAME_WITHIN, Finding, Run
 from diag.rules.apply import role_of
 from diag.rules.rule import Role
 from diag.units import count, duration, listed
@@ -59,8 +59,10 @@ def _expected(run: Run, finding: Finding) -> str:
     if prediction and prediction.is_worthwhile():
         how = " with CUDA graphs" if prediction.change.startswith("cuda-graphs") else ""
         return f"Expected{how}: {expected_step(run, prediction)}."
+    if prediction and finding.impact_us() > 2 * SAME_WITHIN * (run.time_us() or 0):
+        return "Expected: no gain for now, because something else would still limit the step."
     if prediction:
-        return "Expected: too small a gain to measure, as long as the rest of the step stays as it is."
+        return "Expected: a gain that is too small to measure."
     if finding.impact_us() >= _NEGLIGIBLE_US:
         return f"Expected: up to {duration(finding.impact_us())} less {per_step(run)}, if all of this cost goes."
     return "Expected: diag cannot predict this gain, so measure again after the fix."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from diag.analysis.steps.typical import FAR_LONGER
 from diag.results import Finding, Results, Run
 from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE, FAMILIES
@@ -47,6 +48,12 @@ def is_about_the_measurement(finding: Finding) -> bool:
     rule = CATALOGUE.get(finding.code)
     is_the_machines = rule is not None and Effect.WRONG_TIMING in rule.explains and not finding.file
     return is_the_machines or role_of(finding) == Role.REMARK
+
+
+def is_in_doubt(run: Run) -> bool:
+    """Other work held the process up, or the traced steps were nothing like the timed ones. A warning says which."""
+    times_us = sorted((run.step.wall_us, run.timing.median_us)) if run.step and run.timing else [0, 0]
+    return run.has("cpu-contention") or (run.backend is None and times_us[1] > FAR_LONGER * times_us[0])
 
 
 def share_of_step(run: Run, finding: Finding) -> float:

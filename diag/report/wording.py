@@ -35,7 +35,7 @@ TIME_WORDS = {
     "waiting": "waiting for the GPU",
     "unclassified": "host code",
     "unknown": "unexplained time",
-    "residual": "time outside the traces",
+    "residual": "time that the traces do not show",
 }
 MEASURE_WORDS = {"launches": "launches per step", "syncs": "syncs per step", "memory": "peak memory"}
 _IDLE_BECAUSE = {

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.gpus import SIMULATED_MARK
 from diag.report.blocks import Alert, Block, Priority
-from diag.report.focus import Focus, has_wrong_outputs, is_about_the_measurement
+from diag.report.focus import Focus, has_wrong_outputs, is_about_the_measurement, is_in_doubt
 from diag.report.wording import place
 from diag.results import Finding, Results, Run
 from diag.rules.apply import role_of
@@ -74,7 +74,9 @@ def _changes_the_answer(results: Results, focus: Focus, run: Run, finding: Findi
         return finding.cause != "left-out"
     if finding.code != "noisy-timing":
         return True
-    # A comparison says by itself where noise leaves it open, and a cause of uneven steps is the answer.
+    # A comparison says by itself where noise leaves it open, and a known cause of the noise says it better.
+    if run.has("cpu-contention"):
+        return False
     if results.comparisons or results.sweep or finding.follows_from or run is not focus.run or not run.timing:
         return False
     width_us = run.timing.ci_us[1] - run.timing.ci_us[0]
@@ -97,7 +99,7 @@ def _unchecked_outputs(runs: list[Run]) -> Iterator[str]:
 def _doubts_on_the_split(results: Results, run: Run) -> Iterator[Block]:
     if not (run.step and run.traced) or run.simulated or results.sweep:
         return
-    if run.step.approximate and not results.comparisons:
+    if run.step.approximate and not (results.comparisons or is_in_doubt(run)):
         yield Alert("The breakdown is approximate, because the traced and the timed steps ran at different speeds.")
     has_no_cause = any(role_of(found) == Role.SYMPTOM and not found.follows_from for found in run.findings)
     if has_no_cause and not run.timing:  # the profiler adds to each operator, and not to a wait or a slow line

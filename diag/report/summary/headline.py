@@ -71,13 +71,16 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
         if finding.amortized_us and share > MEAN_DIFFERS - 1:
             return [f"{takes}, and each step loses another {duration(finding.amortized_us)} on average to {what}."]
         if is_main_cause(run, finding) and finding.step_kind in (None, run.step_kind):
-            return [f"{takes}, and {min(share, 1):.0%} of that goes to {what}."]
+            whole = "a traced step" if run.step and run.step.approximate else "that"
+            return [f"{takes}, and {min(share, 1):.0%} of {whole} goes to {what}."]
     rules = ((finding, CATALOGUE.get(finding.code)) for finding in causes if not finding.impact_us())
     for finding, rule in rules:
-        slows_all = rule and Effect.ALL_HOST_TIME in rule.explains and run.bound in ("host", "launch")
+        slows_all = (
+            rule and Effect.ALL_HOST_TIME in rule.explains and (run.bound in ("host", "launch") or not run.on_gpu)
+        )
         if slows_all or finding.grows:
             where = f" at {place(finding)}" if finding.file else ""
-            return [f"{takes}, and is slowed by {topic_of(finding)}{where}."]
+            return [f"{takes}, and is probably slowed by {topic_of(finding)}{where}."]
     if run.simulated and run.counts:
         limit = f"for {plural(run.counts.launches, 'launch')} and {plural(run.counts.syncs, 'sync')}"
     return [f"{takes}, {limit}." if limit else f"{takes}."]

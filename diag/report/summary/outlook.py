@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from diag.report.blocks import Block, Paragraph, Priority
-from diag.report.focus import Focus, is_main_cause
+from diag.report.focus import Focus, is_in_doubt, is_main_cause
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
 from diag.report.wording import expected_step, place
 from diag.results import Prediction, Results, Run
@@ -60,6 +60,8 @@ def _why_not_clean(run: Run) -> str:
         return "the profiler cannot see most of this work, so the trace explains too little to call the step clean."
     if run.cuda_graphs and run.cuda_graphs.hides_kernels:
         return "the trace hides the kernels inside CUDA graphs. To judge them, give nsys --cuda-graph-trace=node."
+    if is_in_doubt(run):
+        return "this measurement is unreliable. Deal with the warning above, and measure again."
     if not run.step:
         return "no step was traced, so it could check very little."
     return ""

@@ -61,7 +61,8 @@ def _sentences(comparison: Comparison) -> list[str]:
     how_much = "mostly" if cause.delta_us / comparison.delta_us > _MOSTLY else "partly"
     amount = f"{duration(abs(cause.delta_us))} {'more' if cause.delta_us > 0 else 'less'}"
     detail = f" ({cause.detail})" if cause.detail and cause.name in ("guards", "launch", "kernel") else ""
-    return [f"{claim}, {how_much} because it spends {amount} on {cause_words(cause.name, comparison.view)}{detail}."]
+    who, what = "its host" if comparison.view == "host" else "it", cause_words(cause.name, comparison.view)
+    return [f"{claim}, {how_much} because {who} spends {amount} on {what}{detail}."]
 
 
 def _advice(results: Results) -> str:

@@ -20,7 +20,10 @@ RULE = Rule(
     explains=Effect.ALL_HOST_TIME,
 )
 _MODES = {
-    "anomaly": ("Anomaly detection is on, so every operator saves its stack and every gradient is checked.", RULE.fix),
+    "anomaly": (
+        "Anomaly detection is on, so every operator saves its stack and every gradient is checked.",
+        "Remove set_detect_anomaly(True) or detect_anomaly(), except while you look for a bug.",
+    ),
     "launch-blocking": ("Every launch waits for its kernel to end.", "Unset CUDA_LAUNCH_BLOCKING."),
     "no-caching": (
         "The caching allocator is off, so every tensor is allocated by the driver.",
