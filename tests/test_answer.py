@@ -38,6 +38,7 @@ def finding(code, line, cost_us):
     return Finding(code=code, file="model.py", line=line, source=source, cost_us=cost_us, message=words, fix=words)
 
 
+@pytest.mark.slow
 def test_every_real_trace_gets_one_screen_that_opens_with_its_time():
     traces = [*TRACES.glob("*/*"), *MORE_TRACES.glob("*.gz"), *MORE_TRACES.glob("*_ranks")]
     if not traces:

@@ -16,7 +16,7 @@ from diag.analysis.steps.alignment import align
 from diag.analysis.timeline import shared_thread
 from diag.diagnose.run import diagnose_run
 from diag.evidence import HostLog, Location, Stall
-from diag.report.call_tree import flame_graph
+from diag.report.page_data import as_script_data
 from diag.results import Caller
 from diag.trace import names
 from tests.support.handmade import Trace, codes, evidence_with, only
@@ -192,7 +192,8 @@ def test_a_deep_layers_frame_shows_what_tells_it_from_its_siblings():
     trace.step(0, 0, 1000).host(names.layer_name(parent, "Attention"), 10, 900)
     for start, child in ((20, "q_proj"), (450, "k_proj")):
         trace.host(names.layer_name(f"{parent}.{child}", "Linear"), start, 400).host("aten::mm", start + 5, 390)
-    assert {"q_proj", "k_proj", "mm"} <= {frame.label for frame in flame_graph(trace.run())}
+    (drawn,) = json.loads(as_script_data(diag.Results(runs=[trace.run()])))["runs"]
+    assert {"q_proj", "k_proj", "mm"} <= {call["label"] for call in drawn["calls"]}
 
 
 def test_a_loop_that_runs_more_often_in_the_traced_steps_keeps_its_line():

@@ -130,7 +130,8 @@ def add_missing_ranks(runs: list[Run]) -> None:
     except Blind:
         return
     if len(runs) == 1:
-        runs[0].notes += [finding.message] if finding else []
+        runs[0].notes += (note := [finding.message] if finding else [])
+        runs[0].caveats += note if runs[0].bound in ("communication", "unknown") else []  # it may be waiting for them
         return
     for run in runs:
         _forget_blind_spot(run, code)

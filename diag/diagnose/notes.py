@@ -10,7 +10,7 @@ from diag.trace.names import Role
 from diag.trace.timeline import Ints
 from diag.units import duration, listed, plural
 
-_HAS_STACKS = "The trace was recorded with stacks, which can nearly double host time."
+_HAS_STACKS = "The trace was recorded with stacks (with_stack=True), which can nearly double host time."
 
 
 def caveats_on(steps: Steps, evidence: Evidence, bound: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """One finding in words: its place, cost, fix and expected gain."""
 
 from diag.report.blocks import FindingCard
+from diag.report.focus import share_of_step
 from diag.report.wording import expected_step, kind_of_step, per_step, place
 from diag.results import SAME_WITHIN, Finding, Run
 from diag.rules.apply import role_of
@@ -17,7 +18,7 @@ def card_of(run: Run, finding: Finding) -> FindingCard:
         run.name,
         place=_place(run, finding),
         facts=_facts(run, finding),
-        callers=listed([place(caller) for caller in finding.callers], _MAX_CALLERS),
+        callers=_callers(finding),
         expected=_expected(run, finding),
     )
 
@@ -26,11 +27,16 @@ def _place(run: Run, finding: Finding) -> str:
     at_line = (call for call in run.calls if finding.file and (call.file, call.line) == (finding.file, finding.line))
     function = next((call.name for call in at_line if call.name.replace(".", "_").isidentifier()), "")
     is_named = function and not (finding.file or "").endswith(function)
-    return f"{place(finding)}, in {function}" if is_named else place(finding)
+    return f"{place(finding)}, in {function}()" if is_named else place(finding)
+
+
+def _callers(finding: Finding) -> str:
+    first, *outer = [place(caller) for caller in finding.callers] or [""]
+    return f"{first}, which runs under {listed(outer, _MAX_CALLERS - 1)}" if outer else first
 
 
 def _facts(run: Run, finding: Finding) -> str:
-    facts = ["predicted"] if finding.basis == "predicted" else []
+    facts = ["predicted for a GPU"] if finding.basis == "predicted" else []
     if finding.step_kind:
         facts.append(f"in {kind_of_step(finding.step_kind)}s")
     is_traced_only = run.step and run.step.approximate and not (finding.amortized_us or run.step_kind)
@@ -42,13 +48,11 @@ def _facts(run: Run, finding: Finding) -> str:
         facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} {per_step(run)}")
     elif finding.amortized_us:
         facts.append(f"adds {duration(finding.amortized_us)} to the mean step")
-    if finding.per_step and not 0.5 < finding.per_step < 1.5:
-        is_rare = finding.per_step <= 0.5
-        facts.append(
-            f"once in {count(round(1 / finding.per_step))} steps"
-            if is_rare
-            else f"{count(finding.per_step)} times {per_step(run)}"
-        )
+    times = finding.per_step or 1
+    if times <= 0.5:
+        facts.append(f"happens once in {count(round(1 / times))} steps")
+    elif times >= 1.5:
+        facts.append(f"over {count(times)} calls" if finding.cost_us else f"{count(times)} times {per_step(run)}")
     return ", ".join(facts)
 
 
@@ -57,12 +61,16 @@ def _expected(run: Run, finding: Finding) -> str:
     if run.time_us() is None or run.simulated or role_of(finding) == Role.REMARK or finding.follows_from:
         return ""
     if prediction and prediction.is_worthwhile():
-        how = " with CUDA graphs" if prediction.change.startswith("cuda-graphs") else ""
-        return f"Expected{how}: {expected_step(run, prediction)}."
+        how = "with CUDA graphs" if prediction.change.startswith("cuda-graphs") else "after the fix"
+        return f"Expected: {expected_step(run, prediction, how)}."
     if prediction and finding.impact_us() > 2 * SAME_WITHIN * (run.time_us() or 0):
         return "Expected: no gain for now, because something else would still limit the step."
     if prediction:
         return "Expected: a gain that is too small to measure."
+    if finding.amortized_us:
+        return f"Expected: the average step is up to {duration(finding.amortized_us)} shorter after the fix."
     if finding.impact_us() >= _NEGLIGIBLE_US:
-        return f"Expected: up to {duration(finding.impact_us())} less {per_step(run)}, if all of this cost goes."
+        kind = next((kind for kind in run.step_kinds if kind.name == finding.step_kind), None)
+        left_us = (kind.wall_us if kind else run.time_us() or 0) * max(1 - share_of_step(run, finding), 0)
+        return f"Expected: at best {duration(left_us)} {per_step(run)} after the fix."
     return "Expected: diag cannot predict this gain, so measure again after the fix."

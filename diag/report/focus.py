@@ -104,7 +104,7 @@ def _problems(results: Results, main: Run | None) -> list[Problem]:
     new = [finding for comparison in results.comparisons for finding in comparison.new_findings]
     new_places = {(f.code, f.file, f.line) for f in new} if results.command == "compare" else set()
     problems: dict[tuple[object, ...], Problem] = {}
-    for run in sorted(judged_runs(results), key=lambda run: run is not main):
+    for run in sorted(judged_runs(results), key=lambda run: (run is not main, -(run.time_us() or 0))):
         unplaced: dict[str, int] = {}
         for finding in (finding for finding in run.findings if not is_about_the_measurement(finding)):
             unplaced[finding.code] = unplaced.get(finding.code, 0) + (not finding.file)

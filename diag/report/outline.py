@@ -23,6 +23,7 @@ SECTIONS: list[tuple[Section, Medium]] = [
     (footer.footer, Medium.ALL),
 ]
 SWEEP_SECTIONS: list[tuple[Section, Medium]] = [
+    (sweep.remarks_on_many_curves, Medium.ALL),
     (overview.split, Medium.PAGE),
     (findings.other_findings, Medium.SCREENS),
     (footer.footer, Medium.ALL),

@@ -93,8 +93,11 @@ def _joined(pieces: list[_Piece]) -> list[Text]:
 
 def _last_line(results: Results, left_out: list[str], width: int, verbose: bool) -> list[Text]:
     counts = [plural(left_out.count(noun), f"more {noun}") for noun in dict.fromkeys(left_out)]
-    details = ["each configuration's findings"] if results.sweep else ["the tables", "what was not checked", *counts]
+    details = ["each configuration's limits and findings"] if results.sweep else [*counts, "the tables"]
     hint = "" if verbose else f"--verbose prints {listed(details)}."
+    devices = dict.fromkeys(run.device for run in results.runs if run.device)
+    if len(with_device := f"Device: {listed(list(devices))}. {hint}") <= WIDTH and devices:
+        hint = with_device
     page = f"Report: {results.folder}/{store.REPORT_PAGE}" if results.folder else ""
     return [*wrapped(hint, width, style="dim"), *([line_of(page)] if page else [])]
 

@@ -12,7 +12,7 @@ from diag.units import for_log
 _NARROWEST_FLOW = 30  # a column that wraps in less is unreadable
 _WIDEST_BAR, _NARROWEST_BAR = 30, 10
 _BAR = {"kernel": ("█", "blue"), "communication": ("▓", "magenta"), "memory": ("▚", "cyan")}
-_BAR |= {"launch": ("▒", "yellow"), "host": ("░", "red"), "unknown": ("·", "")}
+_BAR |= {"copies": _BAR["memory"], "launch": ("▒", "yellow"), "host": ("░", "red"), "unknown": ("·", "")}
 _NUMBER_AND_UNIT = re.compile(r"(\d) (µs|ms|s|[KMG]B)\b")
 
 

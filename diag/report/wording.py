@@ -38,6 +38,10 @@ TIME_WORDS = {
     "residual": "time that the traces do not show",
 }
 MEASURE_WORDS = {"launches": "launches per step", "syncs": "syncs per step", "memory": "peak memory"}
+UNEXPLAINED_IDLE = (
+    "The trace may lack some kernels, or another process may be using the GPU. Check nvidia-smi, and record again with "
+    "both CPU and CUDA activity."
+)
 _IDLE_BECAUSE = {
     "launch": "the launch was on its way",
     "unknown": "the trace does not show why",
@@ -72,7 +76,7 @@ def limit_of(run: Run) -> str:
 
 def topic_of(finding: Finding) -> str:
     rule = CATALOGUE.get(finding.code)
-    return (rule and rule.topic) or finding.code
+    return finding.topic or (rule and rule.topic) or finding.code
 
 
 def kind_of_step(name: str) -> str:
@@ -84,9 +88,9 @@ def per_step(run: Run) -> str:
     return "in all" if run.traced and not (run.timing or run.traced.is_steps) else "per step"
 
 
-def expected_step(run: Run, prediction: Prediction) -> str:
+def expected_step(run: Run, prediction: Prediction, how: str = "after the fix") -> str:
     step, low, high = map(duration, (prediction.step_us, *prediction.range_us))
-    return f"about {step} {per_step(run)} ({low} to {high})"
+    return f"about {step} {per_step(run)} {how} (range: {low} to {high})"
 
 
 def gap_cause(gap: Gap) -> str:

@@ -46,6 +46,7 @@ class Finding(Struct, kw_only=True):
     step_kind: str | None = None  # where steps differ, and only this kind has it
     cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
     grows: bool = False  # it gets worse with every step, so the early steps understate it
+    topic: str | None = None  # the cause in a few words, where it can be named more closely than its rule does
     prediction: Prediction | None = None  # of the step with this fixed
     follows_from: str | None = None  # the code of another finding, which is the one to fix
 

@@ -97,6 +97,7 @@ class Rule:
         cause: str | None = None,
         predicted: bool = False,
         grows: bool = False,
+        topic: str | None = None,
         follows_from: str | None = None,
     ) -> Finding:
         at = at or Location()
@@ -115,5 +116,6 @@ class Rule:
             cause=cause,
             callers=list(at.callers),
             grows=grows,
+            topic=topic,
             follows_from=follows_from,
         )

@@ -11,6 +11,7 @@ from diag.units import count, duration, flops, size
 NEAR_ROOFLINE = 0.7  # of the step, as the least time in which its work could be done
 TOP_ROWS = 5
 _WELL_COVERED = 0.5
+_FAR_LARGER = 1000  # times this batch
 
 
 def is_near_roofline(run: Run) -> bool:
@@ -45,6 +46,8 @@ def sentences_on_simulated_host(run: Run) -> list[str]:
         f"beside {duration(run.time_us())} of host time here."
     )
     multiple, batch = roofline.kernel_bound_at, run.options.get("batch_size")
+    if (multiple or 0) > _FAR_LARGER:
+        return ["The kernels are so small that the host will probably be the limit on a real GPU too."]
     if multiple is None:
         return [bound]
     if multiple == 1:

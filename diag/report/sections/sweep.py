@@ -14,13 +14,14 @@ from diag.report.blocks import (
     Paragraph,
     Table,
 )
-from diag.report.wording import TIME_WORDS
+from diag.report.wording import cause_words
 from diag.results import Cell as SweepCell
 from diag.results import Results, Sweep
 from diag.units import count, duration, listed, plural, size
 
 _SPEEDUP_KEY = "Speed-up is the baseline's time divided by the backend's, and ~ marks one that is within noise."
 _HOST_KEY = "Host is the share of the step that goes to host code and launch latency."
+_FEW_CURVES = 3  # the remarks on more would bury the table
 _FAR_BEYOND = 16  # times the largest batch that ran
 _PLOT_KEY = (
     "A dashed line is the least time that the host needs for a step. In a shaded range, one backend overtakes another. "
@@ -40,7 +41,7 @@ def sweep_answer(results: Results) -> Answer:
     sound = [cell for cell in measured if cell.problem != "output-mismatch"] or measured
     best = max(sound, key=lambda cell: cell.metrics.get(f"{unit}_per_s") or 1e6 / (cell.step_us or 1))
     rate = f", or {count(best.metrics[f'{unit}_per_s'])} {unit} per second" if f"{unit}_per_s" in best.metrics else ""
-    limit = f", limited by {TIME_WORDS.get(best.bound, best.bound)}" if best.bound else ""
+    limit = f", limited by {cause_words(str(best.bound))}" if best.bound not in (None, "unknown") else ""
     name = _group(best.backend, best.seq_len, best.dtype, best.batch_size)
     return Answer(f"{name} has the highest throughput: {duration(best.step_us)} per step{rate}{limit}.")
 
@@ -68,11 +69,18 @@ def sweep(results: Results) -> Iterator[Block]:
         if any(cell.dtype_speedup for cell in cells):
             keys.append(f'"vs dtype" is the speed-up over {cells[0].dtype}.')
         yield Paragraph(" ".join(keys), "aside")
-    yield from (Paragraph(remark, "item") for remark in _remarks(results.sweep))
+    if len(results.sweep.curves) <= _FEW_CURVES:
+        yield from (Paragraph(remark, "item") for remark in _remarks(results.sweep))
     for plot in charts.sweep_plots(results.sweep):
         yield Heading(f"Step time against batch size{f': {plot.title}' if plot.title else ''}", media=Medium.PAGE)
         yield Paragraph(_PLOT_KEY, "aside", media=Medium.PAGE)
         yield Figure("sweep_plot", plot)
+
+
+def remarks_on_many_curves(results: Results) -> Iterator[Block]:
+    if results.sweep and len(results.sweep.curves) > _FEW_CURVES:
+        yield Heading("Limits and memory")
+        yield from (Paragraph(remark, "item") for remark in _remarks(results.sweep))
 
 
 def _settings(cells: list[SweepCell]) -> dict[str, set[object]]:

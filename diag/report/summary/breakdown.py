@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from diag.report import charts
 from diag.report.blocks import NO_VALUE, Block, Cell, Paragraph, Priority, Table, count_cell, time_cell
 from diag.report.call_tree import largest_parts
-from diag.report.focus import Focus, share_of_step
+from diag.report.focus import Focus, is_main_cause
 from diag.report.summary.verdict import in_short
 from diag.report.wording import (
     MEASURE_WORDS,
     PART_WORDS,
+    UNEXPLAINED_IDLE,
     cause_words,
     gap_sentence,
     main_causes,
@@ -73,7 +74,14 @@ def _times(label: str, runs: list[Run], comparisons: dict[str, Comparison]) -> T
         for run in runs
     ]
     drawn = {id(run): bars for run, bars in charts.stacked(runs)}
-    header = [label, "step", *parts, "unexplained", "verdict", "first call"]
+    header = [
+        label,
+        "step",
+        *(part.replace("memory", "copies") for part in parts),
+        "unexplained",
+        "verdict",
+        "first call",
+    ]
     return Table(header, rows, (label, "verdict"), bars=[drawn.get(id(run), []) for run in runs])
 
 
@@ -130,13 +138,14 @@ def _count_change(change: CountChange) -> str:
 
 
 def _where(results: Results, focus: Focus, run: Run) -> Iterator[Block]:
-    """Where findings explain most of the step, they say where."""
-    explained = max(
-        (share_of_step(p.run, p.finding) for p in focus.shown() if p.run is run and p.finding.file), default=0
-    )
-    priority = Priority.MINOR if explained > 0.5 else Priority.USEFUL if focus.problems else Priority.IMPORTANT
-    if run.bound == "unknown":  # the tree charges such time to whatever came next
-        yield from (Paragraph(gap_sentence(gap), priority=Priority.IMPORTANT) for gap in run.gaps[:1])
+    if any(
+        problem.run is run and problem.finding.file and is_main_cause(run, problem.finding) for problem in focus.shown()
+    ):
+        return  # the headline has said where
+    priority = Priority.USEFUL if focus.problems else Priority.IMPORTANT
+    if run.bound == "unknown":  # the call tree cannot place such time
+        advice = f" {UNEXPLAINED_IDLE}" if run.on_gpu and focus.problems else ""
+        yield from (Paragraph(gap_sentence(gap) + advice) for gap in run.gaps[:1])
     elif (parts := largest_parts(run)) and (run.on_gpu or run.bound != "communication"):  # that has other threads
         whole = "the host's time" if run.simulated else f"{run.name}'s step" if len(results.runs) > 1 else "the step"
         amounts = listed([f"{name} ({share:.0%})" for name, share in parts])

@@ -11,7 +11,7 @@ from diag.results import Results
 from diag.units import listed
 
 ONE_LINE = 100
-# A reader is likeliest to take silence on these for a clean bill.
+# A reader is likeliest to take silence on these to mean that all is well.
 _NAMED_FIRST = ("graph-break", "recompile", "host-sync", "slow-line", "dataloader-stall", "launch-bound")
 
 
@@ -34,10 +34,11 @@ def _not_checked(results: Results) -> str:
     for run in (run for run in judged_runs(results) if run.status == "ok" or run.counts):
         for spot in run.blind_spots:
             by_reason[spot.reason] |= dict.fromkeys(spot.codes)
-    codes = list(dict.fromkeys(code for own in by_reason.values() for code in own))
-    if not codes:
+    if not by_reason:
         return ""
-    codes.sort(key=lambda code: (*_NAMED_FIRST, code).index(code))
-    whole = f"Not checked: {listed(codes)}, because {next(iter(by_reason))}."
-    shorter = (f"Not checked, for lack of evidence: {listed(codes, limit)}." for limit in (4, 3, 2, 1))
-    return next(text for text in ([whole] if len(by_reason) == 1 else []) + list(shorter) if len(text) <= ONE_LINE)
+    reason = max(by_reason, key=lambda reason: len(by_reason[reason]))
+    codes = sorted(by_reason[reason], key=lambda code: (*_NAMED_FIRST, code).index(code))
+    codes = list(dict.fromkeys([*codes, *(code for own in by_reason.values() for code in own)]))
+    because = f", {'mostly ' * (len(by_reason) > 1)}because {reason.partition(' (')[0]}"  # --verbose has the aside
+    texts = (f"Not checked: {listed(codes, limit)}{why}." for why in (because, "") for limit in (3, 2, 1))
+    return next(text for text in texts if len(text) <= ONE_LINE)

@@ -5,7 +5,7 @@ from diag.report.focus import Focus, Problem, is_main_cause, share_of_step
 from diag.report.sections.sweep import sweep_answer
 from diag.report.summary.verdict import verdict
 from diag.report.wording import kind_of_step, limit_of, per_step, place, short_path, topic_of
-from diag.results import Results, Run
+from diag.results import SAME_WITHIN, Finding, Results, Run
 from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
 from diag.rules.rule import Effect, Role
@@ -30,10 +30,10 @@ def _without_comparison(results: Results, focus: Focus) -> Answer:
         return _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
     if focus.problems:
         first, more = focus.problems[0].finding, len(focus.problems) > 1
-        what = f"{topic_of(first)} at {place(first)}" if first.file else topic_of(first)
         lead = f"{plural(len(focus.problems), 'finding')}{', starting with' if more else ':'}"
         return Answer(
-            f"{short_path(results.target)} has {lead} {what}.", "Nothing was timed, so the costs are not known."
+            f"{short_path(results.target)} has {lead} {_what(first)}.",
+            "diag timed nothing, so it does not know the costs.",
         )
     if run and run.status == "ok":
         return Answer(
@@ -45,13 +45,13 @@ def _without_comparison(results: Results, focus: Focus) -> Answer:
 def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answer:
     times_us = [other.time_us() or 0 for other in results.runs if other.time_us() is not None]
     sentence, *more = _of_run(run, problems)
-    if len(times_us) > 1:
+    if len(times_us) > 1 and not run.has("straggler-rank"):
         are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) == len(times_us)
         least, most = duration(min(times_us)), duration(max(times_us))
         spread = "the same time" if least == most else f"from {least} to {most}"
         more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}.")
         is_unchecked = any("straggler-rank" in spot.codes for spot in run.blind_spots)
-        more += [] if is_unchecked or run.has("straggler-rank") else ["None of them holds up the others."]
+        more += [] if is_unchecked else ["None of them holds up the others."]
     return Answer(sentence, " ".join(more))
 
 
@@ -67,11 +67,14 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
         more = [f"Much of its step goes to {why[0]}."] if why else []
         return [f"{takes}, and the other ranks wait {duration(late.cost_us)} of that for it.", *more]
     for finding in causes[:1]:
-        what, share = topic_of(finding) + (f" at {place(finding)}" if finding.file else ""), share_of_step(run, finding)
+        what, share = _what(finding), share_of_step(run, finding)
         if finding.amortized_us and share > MEAN_DIFFERS - 1:
-            return [f"{takes}, and each step loses another {duration(finding.amortized_us)} on average to {what}."]
+            typical = f"{run.name} takes {duration(run.time_us())} in a typical step"
+            return [f"{typical}, and {what} adds {duration(finding.amortized_us)} to the average step."]
         if is_main_cause(run, finding) and finding.step_kind in (None, run.step_kind):
-            whole = "a traced step" if run.step and run.step.approximate else "that"
+            whole = (
+                "a traced step" if run.step and abs(run.step.residual_us) > SAME_WITHIN * run.step.wall_us else "that"
+            )
             return [f"{takes}, and {min(share, 1):.0%} of {whole} goes to {what}."]
     rules = ((finding, CATALOGUE.get(finding.code)) for finding in causes if not finding.impact_us())
     for finding, rule in rules:
@@ -79,11 +82,15 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
             rule and Effect.ALL_HOST_TIME in rule.explains and (run.bound in ("host", "launch") or not run.on_gpu)
         )
         if slows_all or finding.grows:
-            where = f" at {place(finding)}" if finding.file else ""
-            return [f"{takes}, and is probably slowed by {topic_of(finding)}{where}."]
+            return [f"{takes}, and is probably slowed by {_what(finding)}."]
     if run.simulated and run.counts:
         limit = f"for {plural(run.counts.launches, 'launch')} and {plural(run.counts.syncs, 'sync')}"
-    return [f"{takes}, {limit}." if limit else f"{takes}."]
+    found = [f"diag found {_what(finding)}." for finding in causes[:1] if run.simulated]
+    return [f"{takes}, {limit}." if limit else f"{takes}.", *found]
+
+
+def _what(finding: Finding) -> str:
+    return f"{topic_of(finding)} at {place(finding)}" if finding.file else topic_of(finding)
 
 
 def _is_cause(problem: Problem) -> bool:

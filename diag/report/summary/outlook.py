@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from diag.report.blocks import Block, Paragraph, Priority
 from diag.report.focus import Focus, is_in_doubt, is_main_cause
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
-from diag.report.wording import expected_step, place
+from diag.report.wording import UNEXPLAINED_IDLE, expected_step, place
 from diag.results import Prediction, Results, Run
 from diag.units import listed
 
-_LESS_WORK = "less work in the largest parts, as with a smaller model or input"
+_LESS_WORK = "a smaller model or input"
+_LOWER_PRECISION = {"autocast", "int8", "int4", "fp8"}  # backends
 
 
 def nothing_to_fix(results: Results, focus: Focus) -> Iterator[Block]:
@@ -22,7 +23,13 @@ def nothing_to_fix(results: Results, focus: Focus) -> Iterator[Block]:
     if doubt := _why_not_clean(run):
         yield Paragraph(f"diag found nothing to fix{whose}, but {doubt}")
         return
-    yield Paragraph(" ".join([f"diag found nothing to fix{whose}.", *_left_to_try(results, run)]))
+    scope = " in what the trace shows" if run.has("incomplete-trace") else ""
+    below = (
+        [f"The findings below are for the other {'backends' if results.comparisons else 'runs'}."]
+        if focus.shown()
+        else []
+    )
+    yield Paragraph(" ".join([f"diag found nothing to fix{whose}{scope}.", *_left_to_try(results, run), *below]))
 
 
 def further_gains(results: Results, focus: Focus) -> Iterator[Block]:
@@ -52,10 +59,7 @@ def _as_advice(run: Run, prediction: Prediction) -> str:
 
 def _why_not_clean(run: Run) -> str:
     if run.bound == "unknown" and (run.on_gpu or run.machine_has_gpu):
-        return (
-            "the trace explains too little to call the step clean. Check whether another process uses the GPU, and "
-            "record again with both CPU and CUDA activity."
-        )
+        return f"the trace explains too little to call the step clean. {UNEXPLAINED_IDLE}"
     if run.bound == "unknown":
         return "the profiler cannot see most of this work, so the trace explains too little to call the step clean."
     if run.cuda_graphs and run.cuda_graphs.hides_kernels:
@@ -82,4 +86,6 @@ def _left_to_try(results: Results, run: Run) -> list[str]:
         return [
             f"Its kernels run near the device's peak rates, so all that is left is lower precision or {_LESS_WORK}."
         ]
-    return [f"What is left to try: {listed([*compiling, 'lower precision', _LESS_WORK], conjunction='or')}."]
+    tried = {stage for other in results.runs for stage in (other.backend or "").split("+")}
+    precision = [] if tried & _LOWER_PRECISION else ["lower precision"]
+    return [f"What is left to try: {listed([*compiling, *precision, _LESS_WORK], conjunction='or')}."]

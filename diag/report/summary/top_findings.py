@@ -6,7 +6,7 @@ from dataclasses import replace
 from diag.report.blocks import Block, Paragraph
 from diag.report.finding_cards import card_of
 from diag.report.focus import Focus, Problem, judged_runs
-from diag.results import Results
+from diag.results import Finding, Results
 from diag.units import listed, plural
 
 
@@ -17,7 +17,7 @@ def top_findings(results: Results, focus: Focus) -> Iterator[list[Block]]:
 
 def count_of_the_rest(results: Results, focus: Focus) -> Iterator[Block]:
     shown = focus.shown()
-    rest = [problem.finding.code for problem in focus.problems if not any(problem is other for other in shown)]
+    rest = [_named(problem.finding) for problem in focus.problems if not any(problem is other for other in shown)]
     accepted = [finding.code for run in judged_runs(results) for finding in run.accepted]
     counts = [
         f"{plural(len(codes), noun)}: {listed(list(dict.fromkeys(codes)), 3)}."
@@ -27,7 +27,11 @@ def count_of_the_rest(results: Results, focus: Focus) -> Iterator[Block]:
     yield Paragraph(" ".join(counts))
 
 
+def _named(finding: Finding) -> str:
+    return f"{finding.code} (caused by {finding.follows_from})" if finding.follows_from else finding.code
+
+
 def _whose(results: Results, problem: Problem) -> str:
     if len(results.runs) == 1:
         return ""
-    return f"in {problem.run.name}" + (f" (and {plural(len(problem.others), 'other')})" if problem.others else "")
+    return f"in {problem.run.name}" + (f" (and {plural(len(problem.others), 'other run')})" if problem.others else "")

@@ -24,6 +24,10 @@ class Activity:
     fix: str
     pattern: str = ""  # for a frame's file and function
 
+    @property
+    def topic(self) -> str:
+        return f"code that {self.doing}"
+
 
 # The first that fills enough of the time is taken, so those that call others come first.
 ACTIVITIES = (
@@ -109,7 +113,8 @@ ACTIVITIES = (
 PARAMETER_LOOP = Activity(
     "parameter-loop",
     "runs small operators in a Python loop over parameters",
-    "Use one foreach operator on the whole list, such as torch._foreach_lerp_ or torch._foreach_norm.",
+    "Use one foreach operator on the whole list, such as torch._foreach_lerp_ for an average or "
+    "torch._foreach_norm for a norm.",
 )
 OPERATOR_LOOP = Activity(
     "operator-loop",

@@ -36,6 +36,14 @@ _MODES = {
     "tracer": ("A debugger, profiler or coverage tool traces every Python call.", "Run without it."),
     "tracemalloc": ("tracemalloc records every Python allocation.", "Run without it."),
 }
+_TOPICS = {
+    "anomaly": "autograd's anomaly detection",
+    "launch-blocking": "CUDA_LAUNCH_BLOCKING",
+    "no-caching": "running without the caching allocator",
+    "deterministic": "deterministic algorithms",
+    "tracer": "a tool that traces Python",
+    "tracemalloc": "tracemalloc",
+}
 _EMPTIES_CACHE = re.compile(r"cuda.memory\.py.*empty_cache$|_cuda_emptyCache")
 _ENOUGH = 20  # events, to go by their share
 
@@ -45,7 +53,7 @@ def find(data: RunData) -> Verdicts:
     modes = [*(log.debug_modes if log else ()), *(modes_in_trace(data.traced) if data.traced else ())]
     for mode in (mode for mode in _MODES if mode in modes):
         message, fix = _MODES[mode]
-        yield RULE.finding(message, data.evidence.code.set_at.get(mode), fix=fix, cause=mode)
+        yield RULE.finding(message, data.evidence.code.set_at.get(mode), fix=fix, cause=mode, topic=_TOPICS[mode])
 
 
 def modes_in_trace(steps: Steps) -> list[str]:

@@ -13,7 +13,7 @@ from diag.units import duration, plural
 
 RULE = Rule(
     code="periodic-stall",
-    topic="a stall that comes in some steps",
+    topic="a recurring stall",
     meaning="Some steps take far longer than the typical one, so the mean is above the median.",
     evidence="Timed steps that take over twice the median add over 10% to the mean, and diag samples where the script "
     "is during them. A single pause of under 50 ms does not count, since the machine may have caused it. Nor do "

@@ -50,7 +50,15 @@ def find(data: RunData) -> Verdicts:
         message = f"This {what} {activity.doing}, for {call.us / data.step.wall_us:.0%} of the step."
         if activity is activities.PYTHON_LOOP and _has_other_loops(data, call):
             message += " Other Python loops run in the step, and diag can only estimate each one's share of their time."
-        yield RULE.finding(message, at, cost_us=call.us, per_step=call.runs, fix=activity.fix, cause=activity.cause)
+        yield RULE.finding(
+            message,
+            at,
+            cost_us=call.us,
+            per_step=call.runs,
+            fix=activity.fix,
+            cause=activity.cause,
+            topic=activity.topic,
+        )
     if data.stacks or len(user_events(data.steps.view)):
         return
     if data.evidence.host_log and data.evidence.is_script:
@@ -107,6 +115,7 @@ def _sampled(data: RunData, log: HostLog) -> Verdicts:
             cost_us=call.us,
             fix=activity.fix,
             cause=activity.cause,
+            topic=activity.topic,
         )
 
 

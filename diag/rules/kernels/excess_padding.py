@@ -40,7 +40,7 @@ def find(data: RunData) -> Verdicts:
         width, longest = max(batch.width for batch in batches), max(batch.longest for batch in batches)
         yield RULE.finding(
             f"This call is given {width:,} tokens a row, and the longest sequence in {len(batches)} batches has "
-            f"{longest:,}. {share:.0%} of the columns hold only padding.",
+            f"{longest:,}. {share:.0%} of the token positions hold only padding.",
             batches[0].at,
             cost_us=cost_us,
         )

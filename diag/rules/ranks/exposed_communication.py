@@ -26,7 +26,10 @@ _ALL_REDUCE = re.compile("^c10d::allreduce")
 _COMPRESS = "If the gradients are float32, send them in 16 bits with DDP's bf16_compress_hook."
 _NO_SYNC = "Run the forward and the backward pass of all but the last micro-batch inside `with model.no_sync():`."
 _FIXES = {
-    ("all_reduce", False): "Split the model over fewer GPUs, or only over those that share NVLink.",
+    (
+        "all_reduce",
+        False,
+    ): "If the model is split over GPUs, split it over fewer, or only over those that share NVLink.",
     ("all_gather", True): _SHARDED,
     ("reduce_scatter", True): _SHARDED,
     ("send_recv", True): "In a pipeline, use more micro-batches, and even out the stages.",
@@ -38,10 +41,8 @@ def find(data: RunData) -> Verdicts:
     yield Magnitude(step.communication_us)
     if step.communication_us <= EXPOSED_SHARE * step.wall_us:
         return
-    message = (
-        f"Collectives run with no computation beside them for {step.communication_us / step.wall_us:.0%} of the step."
-    )
-    fix = None
+    share = step.communication_us / step.wall_us
+    message, fix = f"Collectives run without overlapping any computation for {share:.0%} of the step.", None
     at = data.kernels_named(names.COLLECTIVE_KERNEL)[1]
     if data.run.collectives:
         worst = data.run.collectives[0]

@@ -22,8 +22,8 @@ def missing_ranks(runs: list[Run]) -> Finding | None:
     absent = [rank for rank in range(min(world, 2**20)) if rank not in present]
     if not absent:
         return None
-    which = f"Rank {absent[0]} is" if len(absent) == 1 else f"Ranks {_in_spans(absent)} are"
-    return RULE.finding(f"{which} missing, of the job's {world} ranks.")
+    which = f"rank {absent[0]}" if len(absent) == 1 else f"ranks {_in_spans(absent)}"
+    return RULE.finding(f"The job has {world} ranks, and there is no trace of {which}.")
 
 
 def _in_spans(ranks: list[int]) -> str:

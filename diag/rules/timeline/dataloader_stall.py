@@ -47,7 +47,7 @@ def find(data: RunData) -> Verdicts:
         file=at.file,
         line=at.line,
     )
-    fix = _fix(data, alone) or RULE.fix
+    fix, topic = _fix(data, alone) or RULE.fix, None
     in_loader = tree.host_us * tree.within(tree.role == Role.DATALOADER)
     for call in data.user_code.heavy_calls(in_loader, in_loader.sum() / 2)[:1]:
         line, share = data.location_of(call.node), call.us / in_loader.sum()
@@ -55,6 +55,7 @@ def find(data: RunData) -> Verdicts:
         if alone:
             message += f" {share:.0%} of that is in {tree.label(call.node)}, at line {line.line}."
         else:
+            topic = "waiting for the DataLoader, whose workers are slow"
             at, message = line, f"{message} Its workers spend {share:.0%} of their time on this line."
     yield RULE.finding(
         message + (" The loader has no workers." if alone else ""),
@@ -62,6 +63,7 @@ def find(data: RunData) -> Verdicts:
         cost_us=step.host.dataloader_us,
         per_step=steps.per_step(len(batches)),
         fix=fix,
+        topic=topic,
     )
 
 
@@ -87,7 +89,7 @@ def _fix(data: RunData, has_no_workers: bool) -> str | None:
             "Prepare the data beforehand, or make each sample cheaper."
         )
     persistent = "" if loader.is_persistent else ", with persistent_workers=True"
-    return f"Raise num_workers from {loader.workers}{persistent}, or prepare the data beforehand."
+    return f"Raise num_workers from {loader.workers}{persistent}."
 
 
 def _fetches_single_rows(steps: Steps) -> bool:

@@ -125,7 +125,7 @@ def _predicted(data: RunData, stacks: Steps, in_libraries_layers: bool = True) -
     for line, times in Counter(lines_of(view, events)).items():
         at = data.location(line) if line else data.evidence.workload.model_at
         where = "This line" if line else "Library code under this model"
-        message = f"{where} reads a tensor's value. On a GPU the host waits, and no CUDA graph can hold the read."
+        message = f"{where} reads a tensor's value. On a GPU the host waits, and the read prevents CUDA-graph capture."
         yield RULE.finding(message, at, per_step=stacks.per_step(times), predicted=True, fix=_fix_for(stacks, at))
 
 

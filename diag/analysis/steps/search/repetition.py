@@ -19,7 +19,7 @@ MIN_REPEATS_AFTER_START_UP = 3
 MIN_LAUNCHES = 5  # fewer make a pattern inside a model, not a step
 ALIKE, ALIKE_IF_ANCHORED = 0.7, 0.5  # of their kernels, for two steps that are not quite the same
 _MAX_PERIODS_TRIED, _MAX_LANDMARKS_TRIED, _MAX_LANDMARK_COUNT = 20_000, 60, 5_000
-_ADVICE = "Name the range that marks a step with --step, or give the number of steps with --steps."
+_ADVICE = "Give --step the name of the profiler range around a step, or give the number of steps with --steps."
 
 
 @dataclass(frozen=True)
