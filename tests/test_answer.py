@@ -12,7 +12,7 @@ from diag.diagnose.across_runs import add_comparison, new_results
 from diag.diagnose.run import diagnose_run
 from diag.report.markdown import as_markdown, as_text
 from diag.results import Finding, Outputs
-from tests.support.handmade import evidence_with, gpu_bound, host_bound, steady
+from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, steady
 from tests.support.running import MORE_TRACES, TRACES, cli, cli_json, missing
 
 
@@ -75,6 +75,29 @@ def test_three_long_findings_and_many_warnings_fit_and_the_rest_is_counted():
     assert text.index("Warning 0") < text.index("1. slow-line")
     assert f"{12 - text.count('! Warning')} more warnings" in flat(results)
     assert all(words in results.report(verbose=True) for words in ("Warning 11", "A note.", "model.py:7"))
+
+
+@pytest.mark.parametrize(
+    ("per_step", "opening"),
+    [
+        (0.1, "eager takes 1.00 ms in a typical step, and recompiling at model.py:1 adds 900 µs to the average step."),
+        (1, "eager takes 1.00 ms per step, and 90% of that goes to recompiling at model.py:1."),
+    ],
+)
+def test_work_in_some_steps_adds_to_the_step_and_work_in_all_is_part_of_it(per_step, opening):
+    run = timed("eager", 1000)
+    run.findings = [replace(finding("recompile", 1, 900), amortized_us=900, per_step=per_step)]
+    assert flat(profile_of(run)).startswith(opening)
+
+
+def test_a_product_in_unfused_attention_gets_no_advice_of_its_own():
+    trace = Trace()
+    for step, at in enumerate(range(0, 40_000, 10_000)):
+        trace.step(step, at, 10_000).host("model.py(3): forward", at + 1, 9990, "python_function")
+        trace.host("nn.Module: Attention_0", at + 2, 9980, "python_function")
+        trace.host("model.py(9): scores", at + 5, 6010, "python_function").host("aten::bmm", at + 10, 6000)
+        trace.host("aten::_softmax", at + 6020, 2500).host("aten::bmm", at + 8530, 1400)
+    assert codes(trace.run()) == ["attention-not-fused"]
 
 
 def test_with_nothing_to_fix_it_says_the_limit_and_what_is_left():

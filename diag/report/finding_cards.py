@@ -39,7 +39,7 @@ def _facts(run: Run, finding: Finding) -> str:
     facts = ["predicted for a GPU"] if finding.basis == "predicted" else []
     if finding.step_kind:
         facts.append(f"in {kind_of_step(finding.step_kind)}s")
-    is_traced_only = run.step and run.step.approximate and not (finding.amortized_us or run.step_kind)
+    is_traced_only = run.step and run.step.approximate and not (finding.is_occasional() or run.step_kind)
     if finding.cost_us is not None and finding.cost_us < _NEGLIGIBLE_US:
         facts.append("costs no time here")
     elif finding.cost_us is not None and run.step and is_traced_only:
@@ -67,10 +67,10 @@ def _expected(run: Run, finding: Finding) -> str:
         return "Expected: no gain for now, because something else would still limit the step."
     if prediction:
         return "Expected: a gain that is too small to measure."
-    if finding.amortized_us:
+    if finding.is_occasional():
         return f"Expected: the average step is up to {duration(finding.amortized_us)} shorter after the fix."
     if finding.impact_us() >= _NEGLIGIBLE_US:
         kind = next((kind for kind in run.step_kinds if kind.name == finding.step_kind), None)
         left_us = (kind.wall_us if kind else run.time_us() or 0) * max(1 - share_of_step(run, finding), 0)
-        return f"Expected: at best {duration(left_us)} {per_step(run)} after the fix."
+        return f"Expected: diag has no prediction. Without this cost, it would be {duration(left_us)} {per_step(run)}."
     return "Expected: diag cannot predict this gain, so measure again after the fix."

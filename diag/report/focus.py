@@ -60,7 +60,7 @@ def share_of_step(run: Run, finding: Finding) -> float:
     """Of the step that its cost was measured in."""
     kind = next((kind for kind in run.step_kinds if kind.name == finding.step_kind and finding.cost_us), None)
     step = kind.step if kind else run.step
-    step_us = step.wall_us if step and not finding.amortized_us else run.time_us()
+    step_us = step.wall_us if step and not finding.is_occasional() else run.time_us()
     return finding.impact_us() / step_us if step_us else 0
 
 

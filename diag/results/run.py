@@ -53,6 +53,10 @@ class Finding(Struct, kw_only=True):
     def impact_us(self) -> float:
         return self.cost_us or self.amortized_us or 0
 
+    def is_occasional(self) -> bool:
+        """It lengthens the average step, and is no part of the typical one."""
+        return bool(self.amortized_us) and (self.cost_us is None or (self.per_step or 0) < 1)
+
 
 class BlindSpot(Struct, kw_only=True):
     """Findings that could not be looked for, so that their absence proves nothing."""

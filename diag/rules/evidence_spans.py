@@ -26,7 +26,9 @@ def spans_by_finding(
     for finding in findings:
         at = Intervals.of()
         for remedy in (remedy for remedy in remedies if remedy.finding is finding):
-            at = remedy.host_work if remedy.syncs is None else remedy.host_work | view.covered(remedy.syncs)
+            delaying = (remedy.host_work & tree.steps.attribution.avoidable_idle()) if view.is_asynchronous else at
+            at = delaying or remedy.host_work
+            at = at if remedy.syncs is None else at | view.covered(remedy.syncs)
         if not at:
             of_rule, of_line = of_code.get(finding.code, at), _at_its_line(finding, tree)
             at = (of_rule & of_line) or of_rule or of_line

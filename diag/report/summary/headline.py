@@ -51,7 +51,11 @@ def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answe
         spread = "the same time" if least == most else f"from {least} to {most}"
         more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}.")
         is_unchecked = any("straggler-rank" in spot.codes for spot in run.blind_spots)
-        more += [] if is_unchecked else ["None of them holds up the others."]
+        more += (
+            []
+            if is_unchecked or any(other.has("missing-ranks") for other in results.runs)
+            else ["None of them holds up the others."]
+        )
     return Answer(sentence, " ".join(more))
 
 
@@ -68,7 +72,7 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
         return [f"{takes}, and the other ranks wait {duration(late.cost_us)} of that for it.", *more]
     for finding in causes[:1]:
         what, share = _what(finding), share_of_step(run, finding)
-        if finding.amortized_us and share > MEAN_DIFFERS - 1:
+        if finding.is_occasional() and share > MEAN_DIFFERS - 1:
             typical = f"{run.name} takes {duration(run.time_us())} in a typical step"
             return [f"{typical}, and {what} adds {duration(finding.amortized_us)} to the average step."]
         if is_main_cause(run, finding) and finding.step_kind in (None, run.step_kind):

@@ -9,7 +9,8 @@ RULE = Rule(
     meaning="Compilation was asked for, and no compiled code ran. The usual cause is torch.compile(m).generate(): "
     "generate belongs to the original model and calls its original forward.",
     evidence="The compiled wrapper was never entered, or it was entered and Dynamo traced nothing.",
-    fix="Compile what is really called: model.forward = torch.compile(model.forward).",
+    fix="The step calls the original model, as generate() does. Call the compiled wrapper itself, or compile the "
+    "method that runs: model.forward = torch.compile(model.forward).",
     needs_to_rule_out=(needs.probe(Probe.UNUSED_WRAPPERS),),
     trials=(Trial("compile-forward"),),
 )

@@ -33,24 +33,10 @@ _ATTENTION_REACH = 12  # scaling, masking, casts and dropout come between the pr
 
 
 def find(data: RunData) -> Verdicts:
-    steps = data.steps
-    view, host, ops = steps.view, steps.view.host, steps.view.ops
-    if view.timeline.has_operators:
-        before, middles, after = _attention_operators(steps)
-        spans = Intervals.of(host.start[before], host.end[after]), Intervals.of(host.end[before], host.start[after])
-        if view.is_asynchronous:
-            whole, between = (
-                Intervals.of(ops.start[rows], ops.end[rows]) for rows in (s.holds(view.launch_start) for s in spans)
-            )
-        else:
-            whole, between = spans
-    else:
-        kernels = ops.take((steps.op_step >= 0) & (ops.kind == OpKind.KERNEL))
-        before, middles, after = _sandwiches(steps, kernels.name, names.MATMUL_KERNEL, names.SOFTMAX_KERNEL)
-        if steps.per_step(len(middles)) < 2:  # by kernel names alone, a single one could be a classifier's
-            return
-        whole = Intervals.of(kernels.start[before], kernels.end[after])
-        between = Intervals.of(kernels.end[before], kernels.start[after])
+    steps, view = data.steps, data.steps.view
+    whole, between, middles = _attention(steps)
+    if not view.timeline.has_operators and steps.per_step(len(middles)) < 2:
+        return  # by kernel names alone, a single one could be a classifier's
     yield Magnitude(steps.per_step(len(middles)))
     running = steps.attribution.parts["kernel"]
     total_us = steps.device_us(whole & running)
@@ -76,7 +62,27 @@ def _in_sdpa(steps: Steps, events: Ints) -> Mask:
 
 
 def spans(steps: Steps) -> Intervals:
-    return steps.view.time_named(names.SOFTMAX_KERNEL if steps.view.is_asynchronous else names.SOFTMAX_OP)
+    return _attention(steps)[0]
+
+
+def _attention(steps: Steps) -> tuple[Intervals, Intervals, Ints]:
+    """When it runs, when the work between its two products does, and each softmax."""
+    view, host, ops = steps.view, steps.view.host, steps.view.ops
+    if view.timeline.has_operators:
+        before, middles, after = _attention_operators(steps)
+        spans = Intervals.of(host.start[before], host.end[after]), Intervals.of(host.end[before], host.start[after])
+        if view.is_asynchronous:
+            whole, between = (
+                Intervals.of(ops.start[rows], ops.end[rows]) for rows in (s.holds(view.launch_start) for s in spans)
+            )
+        else:
+            whole, between = spans
+    else:
+        kernels = ops.take((steps.op_step >= 0) & (ops.kind == OpKind.KERNEL))
+        before, middles, after = _sandwiches(steps, kernels.name, names.MATMUL_KERNEL, names.SOFTMAX_KERNEL)
+        whole = Intervals.of(kernels.start[before], kernels.end[after])
+        between = Intervals.of(kernels.end[before], kernels.start[after])
+    return whole, between, middles
 
 
 def _sandwiches(
