@@ -180,9 +180,12 @@ def load_results(path: Path) -> Results:
 
 def why_trace_is_lost(results: Results, run: Run, folder: Path) -> str | None:
     """A run folder holds its own trace. One from 0.1.0 has only the absolute path of the user's file."""
-    if not (run.trace and Path(run.trace).is_absolute() and results.created):
+    trace, as_saved = Path(run.trace or ""), "This is the result as it was saved."
+    if not trace.is_absolute():  # a folder that someone sent must not lead to the reader's own files
+        is_inside = Path(os.path.realpath(folder / trace)).is_relative_to(os.path.realpath(folder))
+        return None if is_inside else f"The trace {run.trace} lies outside the run folder. {as_saved}"
+    if not results.created:
         return None
-    trace, as_saved = Path(run.trace), "This is the result as it was saved."
     if not trace.is_file():
         return f"The trace {run.trace} is no longer there. {as_saved}"
     saved_at = datetime.fromisoformat(results.created).timestamp() + 1  # it is rounded down

@@ -8,12 +8,14 @@ import pytest
 from msgspec.structs import replace
 
 import diag
-from diag.diagnose.across_runs import add_comparison, new_results
+from diag.diagnose.across_runs import add_comparison, compare_backends, new_results
 from diag.diagnose.run import diagnose_run
 from diag.report.markdown import as_markdown, as_text
 from diag.results import Finding, Outputs
-from tests.support.handmade import Trace, codes, evidence_with, gpu_bound, host_bound, steady
-from tests.support.running import MORE_TRACES, TRACES, cli, cli_json, missing
+from diag.rules.timeline import host_bound as host_bound_rule
+from diag.rules.timeline import idle
+from tests.support.handmade import Trace, evidence_with, gpu_bound, host_bound, steady
+from tests.support.running import MORE_TRACES, TRACES, cli, cli_json, missing, real_trace
 
 
 def flat(results):
@@ -27,8 +29,7 @@ def timed(name, us, spread=0.002, **fields):
 
 def profile_of(*runs):
     results = new_results("profile", "model.py", list(runs))
-    for run in runs[1:]:
-        add_comparison(results, runs[0], run)
+    compare_backends(results, runs[0], list(runs[1:]), paired=False)
     return results
 
 
@@ -88,16 +89,6 @@ def test_work_in_some_steps_adds_to_the_step_and_work_in_all_is_part_of_it(per_s
     run = timed("eager", 1000)
     run.findings = [replace(finding("recompile", 1, 900), amortized_us=900, per_step=per_step)]
     assert flat(profile_of(run)).startswith(opening)
-
-
-def test_a_product_in_unfused_attention_gets_no_advice_of_its_own():
-    trace = Trace()
-    for step, at in enumerate(range(0, 40_000, 10_000)):
-        trace.step(step, at, 10_000).host("model.py(3): forward", at + 1, 9990, "python_function")
-        trace.host("nn.Module: Attention_0", at + 2, 9980, "python_function")
-        trace.host("model.py(9): scores", at + 5, 6010, "python_function").host("aten::bmm", at + 10, 6000)
-        trace.host("aten::_softmax", at + 6020, 2500).host("aten::bmm", at + 8530, 1400)
-    assert codes(trace.run()) == ["attention-not-fused"]
 
 
 def test_with_nothing_to_fix_it_says_the_limit_and_what_is_left():
@@ -168,3 +159,57 @@ def test_verbose_adds_the_tables_and_the_json_has_everything():
         (True,) * 2,
     ]
     assert cli_json("analyze", trace)["runs"] == cli_json("analyze", trace, "--verbose")["runs"]
+
+
+@pytest.mark.parametrize(("compiled_us", "advice"), [(500, "Use compile"), (2000, "compile did not help here")])
+def test_advice_on_compiling_agrees_with_what_the_backends_measured(compiled_us, advice):
+    eager, compiled = timed("eager", 1000), replace(timed("compile", compiled_us), is_compiled=True)
+    eager.findings = [Finding(code="host-bound", fix=host_bound_rule.RULE.fix)]
+    compiled.findings = [Finding(code="host-bound", fix=idle._TOO_LITTLE_WORK)]
+    text = flat(profile_of(eager, compiled))
+    assert (advice in text, "Run this eagerly" in text, "compile the model" in text) == (True, False, False)
+
+
+def test_five_backends_keep_their_rows_beside_three_long_findings():
+    runs = [timed(name, 1000 + 500 * n) for n, name in enumerate("abcde")]
+    runs[0].findings = [replace(finding("host-sync", line, 100), fix="Remove it.") for line in (1, 2, 3)]
+    assert re.findall(r"(?m)^(\w) +[\d.]+ ms", str(profile_of(*runs))) == list("abcde")
+
+
+def test_a_small_new_finding_does_not_come_before_the_large_one():
+    before, after = timed("before", 1000), timed("after", 1500)
+    before.findings, before.side = [finding("host-sync", 1, 400)], "baseline"
+    after.findings = [finding("host-sync", 1, 900), finding("guard-overhead", 2, 20)]
+    results = new_results("compare", "x", [before, after])
+    add_comparison(results, before, after, same_command=False)
+    assert re.findall(r"(?m)^\d\. (\S+)", str(results)) == ["host-sync", "guard-overhead"]
+
+
+def test_a_loop_that_diag_stopped_counting_has_no_exact_count():
+    run = timed("eager", 1000)
+    run.findings = [replace(finding("slow-line", 1, 500), per_step=200)]
+    assert "in at least 200 calls" in flat(profile_of(run))
+
+
+def test_a_step_that_is_nearly_half_unexplained_is_not_said_to_be_limited_by_its_kernels():
+    run = gpu_bound().run()
+    run.step = replace(run.step, kernel_us=520, unknown_us=480)
+    text = flat(diag.Results(runs=[run]))
+    assert ("does not explain another 48%" in text, "limited by" in text, "to call the step clean" in text) == (
+        True,
+        False,
+        True,
+    )
+
+
+def test_a_trace_of_the_host_alone_from_a_gpu_machine_is_not_called_clean():
+    trace = Trace(deviceProperties=[{"id": 0, "name": "H100"}])
+    for step in range(4):
+        trace.step(step, step * 1000, 1000).host("aten::mm", step * 1000, 900)
+    text = flat(diag.Results(runs=[trace.run()]))
+    assert ("limited by" in text, "If the model ran on a GPU, record again" in text) == (False, True)
+
+
+def test_profiler_work_that_hid_behind_kernels_does_not_part_the_ranks():
+    runs = diag.analyze(real_trace("nanogpt_ranks")).runs
+    assert [len(run.traced.typical_us) for run in runs] == [3] * 4

@@ -257,7 +257,14 @@ def test_an_operator_that_fills_the_layers_is_a_hot_spot_unless_standard_layers_
     body = [("line", 3, [("operator", operator, 2000)]), ("operator", "aten::add", 90), ("operator", "aten::relu", 90)]
     run = diagnosed([("line", 1, [("layer", n, body) for n in range(4)])], on_gpu=on_gpu)
     assert [(f.code, f.line) for f in run.findings] == [("hot-spot", 3)] * is_hot
-    assert "The largest parts" in str(diag.Results(runs=[run]))
+    report = " ".join(str(diag.Results(runs=[run])).split())
+    assert ("goes to one costly call at train.py:3" if is_hot else "The largest parts") in report
+
+
+def test_a_product_in_unfused_attention_gets_no_advice_of_its_own():
+    work = [("aten::bmm", 6000), ("aten::_softmax", 2500), ("aten::bmm", 1400)]
+    body = [("line", line, [("operator", *each)]) for line, each in enumerate(work, 3)]
+    assert [f.code for f in diagnosed([("line", 1, [("layer", 0, body)])]).findings] == ["attention-not-fused"]
 
 
 def test_without_stacks_sampled_lines_share_the_python_time_whoever_calls_them():

@@ -23,7 +23,7 @@ def test_traces_with_like_names_each_get_a_perfetto_file(names):
     for name, trace in zip(names, (host_bound(), gpu_bound()), strict=True):
         trace.write(Path("traces", f"{name}.json"))
     cli("view", "--perfetto", "traces")
-    assert len({file.name.lower() for file in Path("diag-runs").glob("*/perfetto/*")}) == 2
+    assert len({file.name.lower() for file in Path("diag-runs").glob("*-perfetto/*")}) == 2
 
 
 @pytest.mark.parametrize(("form", "inside"), [("zip", "."), ("zip", "artifact/my run"), ("gztar", "run")])

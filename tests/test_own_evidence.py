@@ -94,3 +94,31 @@ def test_damaged_events_are_refused():
 def test_the_events_that_this_release_keeps_stay_readable():
     (run,) = diag.analyze(ROOT / "tests/saved/format-2/analyze", window="all").runs
     assert (run.traced.kernel_us, run.kernels[0].name, run.operators[0].name) == (120, "work", "aten::mul")
+
+
+@pytest.mark.parametrize("as_link", [False, True])
+def test_a_folder_that_was_sent_cannot_lead_to_the_readers_files(as_link):
+    kept = Path("sent", diag.analyze(host_bound().write(Path("t.json")), out="sent").runs[0].trace)
+    Path("notes.txt").write_text("private")
+    if as_link:
+        kept.unlink()
+        kept.symlink_to(Path("notes.txt").absolute())
+    else:
+        saved = json.loads(Path("sent/results.json").read_text())
+        saved["runs"][0]["trace"] = "../notes.txt"
+        Path("sent/results.json").write_text(json.dumps(saved))
+    run = diag.analyze("sent", out="again").runs[0]
+    assert (run.trace, list(Path("again").glob("runs/*/*"))) == (None, [])
+    assert "lies outside the run folder" in run.warnings[0]
+
+
+def test_a_full_copy_for_perfetto_stays_out_of_the_run_folder():
+    (copy,) = viewers.write_perfetto(host_bound(host_name="private").write(Path("t.json")))
+    (folder,) = (file.parent.resolve() for file in Path("diag-runs").glob("*/results.json"))
+    assert (b"private" in gzip.decompress(copy.read_bytes()), copy.is_relative_to(folder)) == (True, False)
+
+
+def test_other_steps_of_a_run_that_has_lost_its_trace_are_not_ignored_in_silence():
+    diag.analyze(host_bound().write(Path("t.json")), out="run")
+    shutil.rmtree("run/runs")
+    assert "diag ignored --step, --steps" in diag.analyze("run", steps=2).warnings[0]

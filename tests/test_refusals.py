@@ -65,9 +65,27 @@ def test_a_bad_setting_names_its_file_and_key(trace, setting):
     assert f"pyproject.toml: the setting '{setting.split()[0]}'" in cli("analyze", trace, status=2).stderr
 
 
-def test_another_projects_latin_1_settings_are_none_of_our_business(trace):
-    Path("pyproject.toml").write_bytes('[project]\ndescription = "diagrams, café"\n'.encode("latin-1"))
+@pytest.mark.parametrize(
+    "more", ["", 'dependencies = ["diag==0.1"]', 'dependencies = [\n"diag==0.1",\n]', 'readme = "It uses diag."']
+)
+def test_another_projects_latin_1_settings_are_none_of_our_business(trace, more):
+    Path("pyproject.toml").write_bytes(f'[project]\ndescription = "diagrams, café"\n{more}\n'.encode("latin-1"))
     assert cli_json("analyze", trace)["runs"][0]["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["tool.diag.steps = 2", "[tool]\ndiag.steps = 2", "tool = { diag = { steps = 2 } }", '["tool"."diag"]\nsteps=2'],
+)
+def test_settings_count_in_each_of_tomls_spellings(trace, text):
+    write("pyproject.toml", text)
+    assert cli_json("analyze", trace)["runs"][0]["traced"]["steps"] == 2
+
+
+def test_an_error_about_a_value_names_the_settings_only_if_it_came_from_them(trace):
+    settings("memory-budget = 1e300")
+    assert "pyproject.toml: the setting 'memory-budget' is wrong" in cli("analyze", trace, status=2).stderr
+    assert cli("analyze", trace, "--memory-budget=1e301", status=2).stderr.startswith("diag: --memory-budget must")
 
 
 def test_zipped_ranks_and_a_pipe_are_read(trace):

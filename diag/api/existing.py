@@ -71,7 +71,7 @@ def analyze(
     if not paths:
         raise DiagError("Give a trace, a folder of traces or a run folder.")
     parse_peaks(peaks)
-    if memory_budget_gb is not None and not 0 <= memory_budget_gb < math.inf:
+    if memory_budget_gb is not None and not 0 <= memory_budget_gb * 1e9 < math.inf:
         raise DiagError(f"--memory-budget must be a number of gigabytes, not {memory_budget_gb}.")
     budget = None if memory_budget_gb is None else int(memory_budget_gb * 1e9)
     with staging(out) as stage:
@@ -121,6 +121,11 @@ def _diagnose_saved(path: Path, options: ReadOptions, progress: Progress | None,
         is_changed = options.choices != (StepChoice(),) or options.peaks
         if results.command in ("analyze", "nsys") and is_whole and is_changed:
             return diagnose_traces(traces, options, progress)
+        if is_changed:
+            results.warnings.append(
+                "diag ignored --step, --steps, --window and --peaks, because it cannot diagnose this saved run again. "
+                "Give it the trace itself."
+            )
         results.notes.append("These are the saved results. diag did not diagnose the run again.")
     return _with_its_traces(results, folder, options.stage)
 

@@ -49,7 +49,7 @@ def write_perfetto(run: Path) -> list[Path]:
     ]
     names = store.distinct_slugs(each.name for each in results.runs)
     files = [
-        write_annotated(trace, each, folder / "perfetto" / f"{name}.json.gz")
+        write_annotated(trace, each, _place_for_copies(folder, trace) / f"{name}.json.gz")
         for trace, each, name in zip(traces, results.runs, names, strict=True)
         if trace
     ]
@@ -57,6 +57,12 @@ def write_perfetto(run: Path) -> list[Path]:
         lost = (store.why_trace_is_lost(results, each, folder) for each in results.runs)
         raise DiagError(f"{run} has no trace to annotate. {next(filter(None, lost), '')}".strip())
     return files
+
+
+def _place_for_copies(folder: Path, trace: Path) -> Path:
+    """A full copy of the user's own file may hold private details, so it stays out of a folder that gets sent."""
+    whole = folder.resolve()
+    return folder / "perfetto" if trace.resolve().is_relative_to(whole) else whole.with_name(f"{whole.name}-perfetto")
 
 
 @contextmanager

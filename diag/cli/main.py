@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from diag import __version__
-from diag.cli.settings import apply_settings
+from diag.cli.settings import apply_settings, with_its_setting
 from diag.errors import DiagError, suggest
 from diag.gates import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from diag.invocation import set_command_line
@@ -47,6 +47,13 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             raise click.UsageError(f"No such command '{cmd_name}'. {suggest(cmd_name, _COMMANDS)}", ctx)
         return import_module(f"diag.cli.{cmd_name}").command
+
+    def invoke(self, ctx: click.Context) -> object:
+        typed = list(ctx.args)
+        try:
+            return super().invoke(ctx)
+        except DiagError as error:
+            raise with_its_setting(error, ctx, typed) from None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -17,7 +17,11 @@ _NOT_SETTINGS = ("out", "help")  # a run folder is never used twice
 _SWEPT = ("batch-size", "seq-len", "dtype")  # only a sweep takes several
 _STEP_CHOICES = {"step": None, "steps": None, "window": "steps"}  # each with its value when unused
 _OUR_NAME = r"(torch[-_]?)?diag"
-_NAMES_OUR_TABLE = re.compile(rf"""(?i)(?<![\w-]){_OUR_NAME}["']?[ \t]*[\].=]""".encode())  # as a table or a key
+# As a table's name or a key, and not inside a value, as in a list of dependencies.
+_NAMES_OUR_TABLE = re.compile(
+    rf"""(?im)(^[^=#\n]*|[{{,][ \t"']*)(?<![\w-]){_OUR_NAME}["']?[ \t]*(\]|=(?!=)|\.[ \t"']*\w)""".encode()
+)
+_SOURCE = "diag.settings"  # in click's meta: the file, and the settings that the command takes from it
 
 
 def apply_settings(context: click.Context, all_commands: Callable[[], dict[str, click.Command]]) -> None:
@@ -44,9 +48,18 @@ def apply_settings(context: click.Context, all_commands: Callable[[], dict[str, 
         for key, value in table.items()
         if key in options[name] and (name == "sweep" or not _is_for_sweeps(key, value))
     }
+    context.meta[_SOURCE] = file, list(own)
     context.default_map = {
         name: {str(options[name][key].name): _checked(file, key, options[name][key], own[key]) for key in own}
     }
+
+
+def with_its_setting(error: DiagError, context: click.Context, typed: list[str]) -> DiagError:
+    """An error about an option names the file, if that is where its value came from."""
+    file, keys = context.meta.get(_SOURCE, (None, []))
+    key = str(error).partition(" ")[0].removeprefix("--").replace("_", "-")
+    is_typed = any(word.partition("=")[0] == f"--{key}" for word in typed)
+    return DiagError(f"{file}: the setting '{key}' is wrong. {error}") if key in keys and not is_typed else error
 
 
 def without_overruled(values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from diag.rules.kernels import slower_kernel
 from diag.rules.needs import NO_KERNEL_TIMES, NO_OTHER_RUNS
 from diag.rules.ranks import missing_ranks, slow_collective
 from diag.rules.rule import Blind, Role
-from diag.rules.timeline import straggler_rank
+from diag.rules.timeline import host_bound, straggler_rank
+from diag.rules.timeline.idle import fit_advice_to_backends
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.rules.trust import output_mismatch
 
@@ -59,6 +60,13 @@ def add_comparison(
                 comparison.job.all_kinds_slowdown = after_us / before_us - 1
             results.comparisons.append(comparison)
             _judge_kernels(comparison, baseline, candidate, same_command)
+
+
+def compare_backends(results: Results, baseline: Run, candidates: list[Run], paired: bool) -> None:
+    for candidate in candidates:
+        add_comparison(results, baseline, candidate, paired)
+    compared = [(run, each) for run in candidates for each in results.comparisons if each.candidate == run.name]
+    fit_advice_to_backends(host_bound.RULE, baseline, compared)
 
 
 def _only_in(run: Run, other: Run) -> list[Finding]:

@@ -13,6 +13,7 @@ from diag.diagnose.across_runs import (
     add_comparison,
     add_missing_ranks,
     add_straggler,
+    compare_backends,
     mark_unchecked_outputs,
     new_results,
 )
@@ -45,8 +46,7 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str |
         baseline, *candidates = measured
         if candidates and baseline is not results.runs[0]:
             results.notes.append(f"{results.runs[0].name} could not be timed, so {baseline.name} is the baseline.")
-        for candidate in candidates:
-            add_comparison(results, baseline, candidate, paired=manifest.interleaved)
+        compare_backends(results, baseline, candidates, manifest.interleaved)
     return results
 
 

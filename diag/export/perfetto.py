@@ -25,6 +25,7 @@ _LEAD_S = 3600  # a trace's other events can come before the first that diag rea
 _DIAG_PROCESS = 2**24  # above any real process id
 _DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LISTED_FIRST = "Gpu"  # Perfetto ignores sort indices, and puts a process with just this name above the others
+_CAUSE_NAMES = {"cuda_api": "CUDA calls", "unclassified": "host code", "unknown": "unknown cause"}
 _BETWEEN_STEPS = "between traced steps (not counted)"
 
 
@@ -83,7 +84,8 @@ def _diags_tracks(timeline: Timeline, run: Run) -> Iterator[Event]:
         device, whole = device_label(steps.view, found), Intervals.of(*([edge] for edge in steps.view.extent))
         # In diag's own trace, the time between steps goes to other backends' turns and to untraced steps.
         counted = Intervals.of(steps.windows.start, steps.windows.end) if run.backend or run.timing else whole
-        causes = {cause: at & counted for cause, at in idle_causes(steps).items()} | {_BETWEEN_STEPS: whole - counted}
+        causes = {_CAUSE_NAMES.get(cause, cause): at & counted for cause, at in idle_causes(steps).items()}
+        causes[_BETWEEN_STEPS] = whole - counted
         yield from _track(timeline, next(tracks), f"idle gaps by cause{device}", causes)
         is_this_run = run.timing or re.search(rf"{device}\b", run.name)  # a live run has one for all its devices
         places = spans_by_code(run.findings, steps)

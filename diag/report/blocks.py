@@ -26,8 +26,9 @@ class Priority(IntEnum):
     USEFUL = 1
     IMPORTANT = 2
     FINDING_DETAIL = 3
-    WARNING = 4
-    ESSENTIAL = 5
+    OVERVIEW = 4
+    WARNING = 5
+    ESSENTIAL = 6
 
 
 @dataclass

@@ -22,7 +22,9 @@ def stacked(runs: list[Run]) -> list[tuple[Run, list[Bar]]]:
         for part, us in run.step.parts().items():
             width = us / longest * 100
             if width:
-                bars.append(Bar(part, part, left, width, _percent(us / run.step.wall_us), duration(us)))
+                bars.append(
+                    Bar(part, wording.part_label(part), left, width, _percent(us / run.step.wall_us), duration(us))
+                )
             left += width
         rows.append((run, bars))
     return rows

@@ -6,10 +6,12 @@ from diag.report.wording import expected_step, kind_of_step, per_step, place
 from diag.results import SAME_WITHIN, Finding, Run
 from diag.rules.apply import role_of
 from diag.rules.rule import Role
+from diag.trace.names import MAX_LINE_REPEATS
 from diag.units import count, duration, listed
 
 _MAX_CALLERS = 3
 _NEGLIGIBLE_US = 0.05
+_COUNTED_BY_LINE = ("slow-line", "hot-spot")
 
 
 def card_of(run: Run, finding: Finding) -> FindingCard:
@@ -52,7 +54,9 @@ def _facts(run: Run, finding: Finding) -> str:
     if times <= 0.5:
         facts.append(f"happens once in {count(round(1 / times))} steps")
     elif times >= 1.5:
-        facts.append(f"over {count(times)} calls" if finding.cost_us else f"{count(times)} times {per_step(run)}")
+        is_capped = finding.code in _COUNTED_BY_LINE and times >= MAX_LINE_REPEATS
+        number = f"at least {count(times)}" if is_capped else count(times)
+        facts.append(f"in {number} calls" if finding.cost_us else f"{number} times {per_step(run)}")
     return ", ".join(facts)
 
 
@@ -73,4 +77,6 @@ def _expected(run: Run, finding: Finding) -> str:
         kind = next((kind for kind in run.step_kinds if kind.name == finding.step_kind), None)
         left_us = (kind.wall_us if kind else run.time_us() or 0) * max(1 - share_of_step(run, finding), 0)
         return f"Expected: diag has no prediction. Without this cost, it would be {duration(left_us)} {per_step(run)}."
+    if finding.cost_us is not None and not finding.grows:
+        return "Expected: no gain for now, because this does not delay the step."
     return "Expected: diag cannot predict this gain, so measure again after the fix."

@@ -101,7 +101,13 @@ def _main_run(results: Results) -> Run | None:
 
 
 def _problems(results: Results, main: Run | None) -> list[Problem]:
-    new = [finding for comparison in results.comparisons for finding in comparison.new_findings]
+    # Those that may explain a slowdown come first.
+    new = [
+        finding
+        for comparison in results.comparisons
+        for finding in comparison.new_findings
+        if comparison.verdict != "faster" and not 0 < finding.impact_us() < MAIN_CAUSE_SHARE * comparison.delta_us
+    ]
     new_places = {(f.code, f.file, f.line) for f in new} if results.command == "compare" else set()
     problems: dict[tuple[object, ...], Problem] = {}
     for run in sorted(judged_runs(results), key=lambda run: (run is not main, -(run.time_us() or 0))):

@@ -62,8 +62,9 @@ def _nearest_layers(run: Run) -> list[str]:
 
 
 def _shared_step(runs: list[Run]) -> int | None:
-    """Ranks are compared by eye, so they open on one step: one that all have, and that most find typical."""
-    if len({run.rank for run in runs} - {None}) < 2:
+    """Ranks and GPUs are compared by eye, so they open on one step: one that all have, and most find typical."""
+    are_of_one_trace = len(runs) > 1 and len({run.trace for run in runs}) == 1 and runs[0].trace
+    if len({run.rank for run in runs} - {None}) < 2 and not are_of_one_trace:
         return None
     steps = [step for run in runs if run.timeline for kind in run.timeline.kinds for step in kind.steps if step.number]
     drawn, typical = Counter(step.number for step in steps), Counter(s.number for s in steps if s.is_typical)

@@ -30,7 +30,7 @@ from diag.units import listed, plural, shorten
 
 WIDTH, MAX_LINES = 100, 30
 _NARROWEST = 40
-_ESSENTIAL_ROWS = 3  # of a table, after its header
+_ESSENTIAL_ROWS = 5  # of a table, after its header
 _TONES = {"plain": ("", ""), "aside": ("", "dim"), "note": ("Note: ", "dim"), "item": ("- ", "")}
 _ASCII = str.maketrans("█▓▚▒░µ…·±", "#%=+-u~.~")
 
@@ -65,8 +65,7 @@ def _print(console: Console, results: Results, width: int, verbose: bool) -> Non
     at_full_width = pieces if width == WIDTH else _pieces(sections, WIDTH)
     is_kept = [True] * len(pieces) if verbose or results.sweep else _fitting(at_full_width)
     lines = _joined([piece for piece, kept in zip(pieces, is_kept, strict=True) if kept])
-    left_out = [piece.noun for piece, kept in zip(pieces, is_kept, strict=True) if piece.noun and not kept]
-    lines += _last_line(results, left_out, width, verbose)
+    lines += _last_line(results, list(_left_out(pieces, is_kept)), width, verbose)
     for line in lines if console.options.ascii_only else ():
         line.plain = line.plain.translate(_ASCII)
     console.print(Text("\n").join(lines), soft_wrap=True)
@@ -82,6 +81,15 @@ def _fitting(pieces: list[_Piece]) -> list[bool]:
         chosen = [piece for piece, kept in zip(pieces, is_kept, strict=True) if kept]
         is_kept[position] = position == 0 or len(_joined(chosen)) <= MAX_LINES - 2
     return is_kept
+
+
+def _left_out(pieces: list[_Piece], is_kept: list[bool]) -> Iterator[str]:
+    """Rows count only where their table is shown."""
+    has_lead = True
+    for piece, kept in zip(pieces, is_kept, strict=True):
+        has_lead = kept if piece.is_lead else has_lead
+        if piece.noun and not kept and (piece.is_lead or has_lead):
+            yield piece.noun
 
 
 def _joined(pieces: list[_Piece]) -> list[Text]:
@@ -136,7 +144,7 @@ def _parts(block: Block, width: int, is_first: bool) -> Iterator[tuple[list[Text
         case Table():
             rows = table_lines(block, width)
             first_rows = [line for row in rows[: 1 + _ESSENTIAL_ROWS] for line in row]
-            yield gap * bool(block.title) + first_rows, Priority.IMPORTANT, ""
+            yield gap * bool(block.title) + first_rows, Priority.OVERVIEW, ""
             yield from ((row, Priority.USEFUL, "table row") for row in rows[1 + _ESSENTIAL_ROWS :])
         case FindingCard():
             yield from _finding(block, width, gap)

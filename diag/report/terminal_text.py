@@ -11,8 +11,8 @@ from diag.units import for_log
 
 _NARROWEST_FLOW = 30  # a column that wraps in less is unreadable
 _WIDEST_BAR, _NARROWEST_BAR = 30, 10
-_BAR = {"kernel": ("█", "blue"), "communication": ("▓", "magenta"), "memory": ("▚", "cyan")}
-_BAR |= {"copies": _BAR["memory"], "launch": ("▒", "yellow"), "host": ("░", "red"), "unknown": ("·", "")}
+_BAR = {"kernel": ("█", "blue"), "communication": ("▓", "magenta"), "copies": ("▚", "cyan")}
+_BAR |= {"launch": ("▒", "yellow"), "host": ("░", "red"), "unknown": ("·", "")}
 _NUMBER_AND_UNIT = re.compile(r"(\d) (µs|ms|s|[KMG]B)\b")
 
 
@@ -77,5 +77,5 @@ def _bar(pieces: list[Bar], width: int) -> Text:
     bar = Text()
     for piece in pieces:
         length = round((piece.left + piece.width) * width / 100) - round(piece.left * width / 100)
-        bar.append(_BAR[piece.kind][0] * length, _BAR[piece.kind][1])
+        bar.append(_BAR[piece.label][0] * length, _BAR[piece.label][1])
     return bar

@@ -34,7 +34,7 @@ TIME_WORDS = {
     "profiler": "the profiler",
     "waiting": "waiting for the GPU",
     "unclassified": "host code",
-    "unknown": "unexplained time",
+    "unknown": "time of unknown cause",
     "residual": "time that the traces do not show",
 }
 MEASURE_WORDS = {"launches": "launches per step", "syncs": "syncs per step", "memory": "peak memory"}
@@ -48,8 +48,21 @@ _IDLE_BECAUSE = {
 }
 
 
+def part_label(part: str) -> str:
+    return "copies" if part == "memory" else part
+
+
 def cause_words(name: str, view: str = "device") -> str:
     return TIME_WORDS.get("launch_calls" if (name, view) == ("launch", "host") else name, name)
+
+
+def is_much_unexplained(run: Run) -> bool:
+    return run.bound == "unknown" or bool(run.on_gpu and run.step and run.step.unknown_us > run.step.wall_us / 3)
+
+
+def may_lack_the_gpu(run: Run) -> bool:
+    """Someone else's trace of the host alone, from a machine with a GPU."""
+    return run.machine_has_gpu and not (run.on_gpu or run.timing or run.backend)
 
 
 def limit_of(run: Run) -> str:
@@ -66,6 +79,11 @@ def limit_of(run: Run) -> str:
         how = "the GPU waits for the host for {:.0%} of it" if run.on_gpu else "{:.0%} of it is spent outside kernels"
         return f"limited by {what}: {how.format(share)}"
     share = step.parts()[run.bound] / step.wall_us
+    if run.bound != "unknown" and is_much_unexplained(run):
+        rest = f"the trace does not explain another {step.unknown_us / step.wall_us:.0%}"
+        return f"of which {share:.0%} goes to {TIME_WORDS.get(run.bound, run.bound)}, and {rest}"
+    if run.bound == "kernel" and may_lack_the_gpu(run):
+        return f"of which {share:.0%} goes to operators on the host"
     return {
         "kernel": f"limited by its kernels, which run for {share:.0%} of it",
         "communication": f"limited by communication, which runs alone for {share:.0%} of it",

@@ -212,6 +212,12 @@ def test_ranks_open_on_one_step_and_offer_the_steps_that_notes_name(page, is_rea
     assert steps_shown() == {named}
 
 
+def test_the_gpus_of_one_trace_open_on_one_step(page):
+    show_trace(page, "h100_2gpu_fsdp_trimmed")
+    shown = [text.split(",")[0] for text in page.locator("select.step option:checked").all_text_contents()]
+    assert (len(shown), len(set(shown))) == (2, 1)
+
+
 @pytest.mark.parametrize("width", [390, 1200])
 def test_idle_time_is_drawn_at_its_true_density(page, width):
     page.set_viewport_size({"width": width, "height": 800})

@@ -44,8 +44,14 @@ class Steps:
     @cached_property
     def is_warm_up(self) -> Mask:
         windows = self.windows
-        lost = self.warm_up.within(windows.marker_start, windows.marker_end)
-        return lost > WARM_UP_SHARE * (windows.end - windows.start)
+        wall = windows.end - windows.start
+        has_any, compiles = (
+            instants.within(windows.marker_start, windows.marker_end) > WARM_UP_SHARE * wall
+            for instants in (self.warm_up, self.attribution.host_thread["compile"])
+        )
+        # The profiler's work can hide behind queued kernels. It has not spoilt a step that is the shortest of all.
+        is_unharmed = wall < wall[~has_any].min() if not has_any.all() and self.view.is_asynchronous else False
+        return has_any & (compiles | windows.is_open | np.logical_not(is_unharmed))
 
     @cached_property
     def drains_backlog(self) -> Mask:

@@ -17,11 +17,10 @@ _TIMING = (
     "profiler's measured overhead. The difference that remains between the two is shown as unexplained."
 )
 _PARTS = (
-    "Kernel, communication and memory are the times in which the device computes, only communicates, or "
-    "only copies. On "
-    "a CPU, kernel time is the time inside operators that compute. In launch time, the GPU is idle and its next work "
-    "has been launched. In host time, it is idle and nothing has been launched. Unknown is idle time that the trace "
-    "does not explain."
+    "Kernel, communication and copies are the times in which the device computes, only communicates, or only copies. "
+    "On a CPU, kernel time is the time inside operators that compute. In launch time, the GPU is idle and its next "
+    "work has been launched. In host time, it is idle and nothing has been launched. Unknown is idle time that the "
+    "trace does not explain."
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.report import charts, page_data
 from diag.report.blocks import Block, Cell, Figure, Heading, Medium, Paragraph, Table, time_cell
-from diag.report.wording import cause_words, detailed_runs, main_causes, with_kinds
+from diag.report.wording import cause_words, detailed_runs, main_causes, part_label, with_kinds
 from diag.results import PARTS, SAME_WITHIN, Comparison, Results, Run
 from diag.units import duration, plural
 
@@ -35,7 +35,7 @@ def _parts(label: str, runs: list[Run]) -> Table:
         ]
         for run in runs
     ]
-    return Table([label, "step", "95% interval", *parts, "unexplained"], rows)
+    return Table([label, "step", "95% interval", *map(part_label, parts), "unexplained"], rows)
 
 
 def differences(results: Results) -> Iterator[Block]:

@@ -13,7 +13,9 @@ from diag.report.wording import (
     UNEXPLAINED_IDLE,
     cause_words,
     gap_sentence,
+    is_much_unexplained,
     main_causes,
+    part_label,
     per_step,
     place,
     with_kinds,
@@ -44,6 +46,7 @@ def _table(results: Results, runs: list[Run], main: Run | None) -> Iterator[Bloc
     chosen = sorted(runs, key=lambda run: (run is not main, -(run.time_us() or 0)))[:MAX_ROWS]
     shown = [run for run in runs if any(run is other for other in chosen)]
     label = "backend" if results.command == "profile" else "run"
+    label += f" (slowest of {len(runs)})" if len(shown) < len(runs) else ""
     if measured := [run for run in shown if run.time_us() is not None and not run.simulated]:
         yield _times(label, measured, {comparison.candidate: comparison for comparison in results.comparisons})
     rows = [
@@ -55,8 +58,6 @@ def _table(results: Results, runs: list[Run], main: Run | None) -> Iterator[Bloc
         if run.counts and (run.simulated or run.time_us() is None)
     ]
     yield Table([f"{label}, per step", "host time", "launches", "syncs", "copies", "peak memory"], rows)
-    if len(shown) < len(runs):
-        yield Paragraph(f"These are {len(shown)} of the {len(runs)} runs, with the slowest.", "aside")
 
 
 def _times(label: str, runs: list[Run], comparisons: dict[str, Comparison]) -> Table:
@@ -69,15 +70,15 @@ def _times(label: str, runs: list[Run], comparisons: dict[str, Comparison]) -> T
             *(time_cell(run.step.parts()[part] if run.step else None) for part in parts),
             time_cell(run.step.residual_us if run.step and has_residual else None, signed=True),
             Cell(in_short(comparisons[run.name]) if run.name in comparisons else NO_VALUE),
-            time_cell(run.timing.first_call_us if run.timing and label == "backend" else None),
+            time_cell(run.timing.first_call_us if run.timing and label.startswith("backend") else None),
         ]
         for run in runs
     ]
-    drawn = {id(run): bars for run, bars in charts.stacked(runs)}
+    drawn = {id(run): [bar for bar in bars if bar.kind in parts] for run, bars in charts.stacked(runs)}
     header = [
         label,
         "step",
-        *(part.replace("memory", "copies") for part in parts),
+        *map(part_label, parts),
         "unexplained",
         "verdict",
         "first call",
@@ -117,7 +118,7 @@ def _what_changed(results: Results, main: list[Comparison]) -> Iterator[Block]:
         ("Findings gone", [found for each in results.comparisons for found in each.gone_findings]),
     ):
         if named := list(dict.fromkeys(f"{found.code} {place(found)}".strip() for found in findings)):
-            yield Paragraph(f"{label}: {listed(named, 4)}.", priority=Priority.IMPORTANT)
+            yield Paragraph(f"{label}: {listed(named, 4)}.", priority=Priority.OVERVIEW)
     counts = [
         each for each in results.count_changes if None not in (each.before, each.after) and each.before != each.after
     ]
@@ -143,11 +144,13 @@ def _where(results: Results, focus: Focus, run: Run) -> Iterator[Block]:
     ):
         return  # the headline has said where
     priority = Priority.USEFUL if focus.problems else Priority.IMPORTANT
-    if run.bound == "unknown":  # the call tree cannot place such time
+    if is_much_unexplained(run):  # the call tree cannot place such time
         advice = f" {UNEXPLAINED_IDLE}" if run.on_gpu and focus.problems else ""
         yield from (Paragraph(gap_sentence(gap) + advice) for gap in run.gaps[:1])
     elif (parts := largest_parts(run)) and (run.on_gpu or run.bound != "communication"):  # that has other threads
-        whole = "the host's time" if run.simulated else f"{run.name}'s step" if len(results.runs) > 1 else "the step"
+        noun = "step" if per_step(run) == "per step" else "trace"
+        whole = f"{run.name}'s {noun}" if len(results.runs) > 1 else f"the {noun}"
+        whole = "the host's time" if run.simulated else whole
         amounts = listed([f"{name} ({share:.0%})" for name, share in parts])
         lead = f"The largest parts of {whole} are" if len(parts) > 1 else f"The largest part of {whole} is"
         yield Paragraph(f"{lead} {amounts}.", priority=priority)

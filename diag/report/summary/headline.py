@@ -49,7 +49,9 @@ def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answe
         are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) == len(times_us)
         least, most = duration(min(times_us)), duration(max(times_us))
         spread = "the same time" if least == most else f"from {least} to {most}"
-        more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}.")
+        is_uneven = are_ranks and len({len(other.traced.typical_us) for other in results.runs if other.traced}) > 1
+        doubt = ", but not all of those times cover the same steps" * (is_uneven and least != most and not run.timing)
+        more.append(f"The {len(times_us)} {'ranks' if are_ranks else 'runs'} take {spread}{doubt}.")
         is_unchecked = any("straggler-rank" in spot.codes for spot in run.blind_spots)
         more += (
             []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from diag.report.blocks import Block, Paragraph, Priority
 from diag.report.focus import Focus, is_in_doubt, is_main_cause
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
-from diag.report.wording import UNEXPLAINED_IDLE, expected_step, place
+from diag.report.wording import UNEXPLAINED_IDLE, expected_step, is_much_unexplained, may_lack_the_gpu, place
 from diag.results import Prediction, Results, Run
 from diag.units import listed
 
@@ -58,10 +58,12 @@ def _as_advice(run: Run, prediction: Prediction) -> str:
 
 
 def _why_not_clean(run: Run) -> str:
-    if run.bound == "unknown" and (run.on_gpu or run.machine_has_gpu):
+    if is_much_unexplained(run) and (run.on_gpu or run.machine_has_gpu):
         return f"the trace explains too little to call the step clean. {UNEXPLAINED_IDLE}"
     if run.bound == "unknown":
         return "the profiler cannot see most of this work, so the trace explains too little to call the step clean."
+    if may_lack_the_gpu(run):
+        return "it saw only the host. If the model ran on a GPU, record again with both CPU and CUDA activity."
     if run.cuda_graphs and run.cuda_graphs.hides_kernels:
         return "the trace hides the kernels inside CUDA graphs. To judge them, give nsys --cuda-graph-trace=node."
     if is_in_doubt(run):

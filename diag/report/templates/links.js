@@ -42,9 +42,10 @@ class Links {
   gapAt({ step: number, start_us: start, us }) {
     const step = this.chart.steps.find((each) => each.number === number), lane = step?.lanes.find((each) => each.isIdle);
     if (!lane) return null;
+    if (start !== null) return { step, span: nearestSpan(lane, (start + us / 2) * 1e3) };
     // Results that record no start have only the gap's length to go by.
-    const byLength = () => lane.spans.reduce((a, b) => Math.abs(lengthOf(a) - us * 1e3) <= Math.abs(lengthOf(b) - us * 1e3) ? a : b);
-    return { step, span: start === null ? byLength() : nearestSpan(lane, (start + us / 2) * 1e3) };
+    const span = lane.spans.find((each) => Math.abs(lengthOf(each) / 1e3 - us) < 0.01 * us);
+    return span ? { step, span } : null;
   }
 
   addLink(holder, target) {

@@ -194,8 +194,10 @@ const timeOf = (span) => `${duration(lengthOf(span) / 1e3)}, from ${instant(span
 function describedSpan(span) {
   const { kind, name, detail, operator, line, layer } = span.label, other = (text) => text === name ? "" : text;
   const term = { dispatch: "operator", launch_calls: "CUDA call", waiting: "CUDA call", memory: "copy" }[kind] ?? kind;
+  // The tables give a layer or a line its kernels' time too.
+  const isOfCode = ["layer", "line"].includes(kind);
   return [
-    [term, name], ["time", timeOf(span)], [kind === "finding" ? "message" : "shapes", detail],
+    [term, name], ["time", timeOf(span) + (isOfCode ? ", on the host thread" : "")], [kind === "finding" ? "message" : "shapes", detail],
     ["operator", other(operator)], ["layer", other(layer)], ["line", other(line)],
   ];
 }

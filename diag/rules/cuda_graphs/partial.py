@@ -19,7 +19,7 @@ RULE = Rule(
     meaning="Only some of the step's kernels run inside CUDA graphs. The rest are launched one by one.",
     evidence="Over 10% of the kernels run outside graphs, not counting the copies of a graph's inputs, or torch "
     "partitioned a region. The cost is the idle time before those kernels.",
-    fix="Capture the rest of the step in a CUDA graph too, such as the loss and the optimizer.",
+    fix="Capture the rest of the step in a CUDA graph too. In training, that includes the loss and the optimizer.",
     needs_to_rule_out=(or_cuda_trace(graphs_really_run),),
 )
 

@@ -128,7 +128,7 @@ LOADING = Activity(
 )
 PLAIN_PYTHON = Activity(
     "python",
-    "runs Python or NumPy code rather than torch operators",
+    "runs Python or NumPy rather than torch operators",
     "Compute it once and keep the result, or rewrite it with tensor operators, or move it to a DataLoader's workers.",
 )
 PYTHON_LOOP = Activity(

@@ -1,11 +1,12 @@
 """What `host-bound` and `launch-bound` share: the idle time that the host causes, and what is left to try."""
 
 from diag.analysis.breakdown.cuda_graphs import is_graphed
-from diag.results import Finding
+from diag.results import Comparison, Finding, Run
 from diag.rules.host.python_time import MOST_GLUE_US
 from diag.rules.rule import Effect, Rule, Trial
 from diag.rules.run_data import RunData
 from diag.trace.names import Role
+from diag.units import listed
 
 # Warm-up and loading have findings of their own, and other fixes.
 HOST_CLASSES = {
@@ -17,6 +18,9 @@ HOST_CLASSES = {
 }
 
 _SMALL_MODEL = "That is usual for small operators. For more speed, raise the batch size or compile the model."
+_TOO_LITTLE_WORK = (
+    "There is too little work to pay for a compiled call. Run this eagerly, or compile the code around it."
+)
 _NOT_GLUE = "That is far more Python than calling these operators takes. --verbose lists the costliest lines."
 _NO_GAIN_FROM_GRAPHS = (
     "CUDA graphs would gain nothing here. Shorten the host code that runs in the longest gaps (see --verbose)."
@@ -60,6 +64,24 @@ def idle_finding(rule: Rule, data: RunData, message: str) -> Finding:
     return finding
 
 
+def fit_advice_to_backends(rule: Rule, baseline: Run, compared: list[tuple[Run, Comparison]]) -> None:
+    """Where eager and compiled backends have both been timed, the result overrules the usual advice on compiling."""
+    compiled = [(run, each) for run, each in compared if run.is_compiled and each.conclusive and not each.simulated]
+    if baseline.is_compiled or not compiled:
+        return
+    faster = [run for run, each in compiled if each.verdict == "faster"]
+    for finding in (found for run in faster for found in run.findings if found.fix == _TOO_LITTLE_WORK):
+        finding.fix = "The call does very little work. Raise the batch size, or compile the code around it too."
+    if faster:
+        return
+    graphs = "use CUDA graphs or " * (baseline.accelerator == "cuda" and not any(r.cuda_graphs for r, _ in compiled))
+    for finding in (found for found in baseline.findings if found.fix in (rule.fix, _SMALL_MODEL)):
+        finding.fix = (
+            f"{listed([run.name for run, _ in compiled], 3)} did not help here. "
+            f"Fix any findings there and measure again, or {graphs}raise the batch size."
+        )
+
+
 def _general_fix(data: RunData) -> str | None:
     """Advice that leaves out what the run does already, or cannot do. None where the usual advice fits."""
     view = data.steps.view
@@ -69,7 +91,7 @@ def _general_fix(data: RunData) -> str | None:
         return "Bring the rest of the step into its CUDA graphs, or raise the batch size."
     is_compiled = len(view.events(Role.REGION, Role.GUARD)) > 0
     if is_compiled and data.step.kernel_us < TOO_LITTLE_WORK_US and data.step.kernels < TOO_FEW_KERNELS:
-        return "There is too little work to pay for a compiled call. Run this eagerly, or compile the code around it."
+        return _TOO_LITTLE_WORK
     if is_compiled and view.is_cuda:
         return 'The model is compiled. Add CUDA graphs, as with mode="reduce-overhead", or raise the batch size.'
     if is_compiled:

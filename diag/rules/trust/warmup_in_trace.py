@@ -6,7 +6,7 @@ from diag.analysis.timeline.intervals import Intervals
 from diag.rules import needs
 from diag.rules.rule import Effect, Role, Rule, Verdicts
 from diag.rules.run_data import RunData
-from diag.units import duration, plural
+from diag.units import duration, listed
 
 RULE = Rule(
     code="warmup-in-trace",
@@ -41,7 +41,7 @@ def find(data: RunData) -> Verdicts:
     if steps.is_warm_up.all():
         yield RULE.finding(f"The figures include {what}, because every step has some.", cause="included")
     elif not data.evidence.tracing.trace:  # in diag's own trace, leaving such steps out is routine
-        which = f"{len(windows)} of {plural(len(steps.windows), 'step')} (first, step {windows.number[0]})"
+        which = f"Step{'s' * (len(windows) > 1)} {listed(list(map(str, windows.number)), 4)}"
         yield RULE.finding(f"{which} held {what}, and the typical step leaves that out.", cause="left-out")
 
 
