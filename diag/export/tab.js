@@ -104,7 +104,7 @@ class Tab {
 
   // What is already shown is left alone, so that it keeps its zoom.
   async followAddress() {
-    if (chosenInAddress().run === null && this.runs.length) setAddress("replaceState", { run: this.runs.options[0].value, view: PAGE });
+    if (chosenInAddress().run === null && this.runs.length) setAddress("replaceState", { ...chosenInAddress(), run: this.runs.options[0].value });
     const choice = chosenInAddress();
     if (choice.run === this.shown?.run && choice.view === this.shown.view) return;
     this.shown = choice;

@@ -58,6 +58,12 @@ def test_view_opens_our_tab_on_loopback_and_stops_when_its_terminal_closes(page)
         wait_until(lambda: not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children), 20)
 
 
+def test_an_address_that_names_only_a_trace_opens_it_in_the_first_run(page):
+    diag.analyze(gpu_bound().write(Path("t.json")), out="logs/run")
+    with opened(page, "logs", "?diagTrace=t") as (tab, _):
+        expect(tab.get_by_label("View")).to_have_value("t", timeout=30_000)
+
+
 def test_new_runs_appear_and_saved_ones_never_change(page):
     Path("logs").mkdir()
     with opened(page, "logs") as (tab, shown):
