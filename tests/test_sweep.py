@@ -46,7 +46,7 @@ def test_a_sweep_survives_a_failed_cell_and_resumes_after_an_interruption():
     assert [(row["batch_size"], row["status"]) for row in rows] == statuses
     assert float(rows[1]["speedup"]) == pytest.approx(float(rows[0]["step_us"]) / float(rows[1]["step_us"]), abs=0.01)
     assert "Out of memory" in rows[2]["error"]
-    assert "Speed-up is the baseline's time over the backend's" in table
+    assert "Speed-up is the baseline's time divided by the backend's" in table
 
     (folder,) = Path("diag-runs").iterdir()
     assert len(diag.load(folder).sweep.cells) == 6

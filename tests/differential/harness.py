@@ -36,11 +36,16 @@ def run_both(name, *arguments, when_ready=None, beside=None):
     assert plain.stdout or plain.files or plain.stderr
     assert watched.stderr == plain.stderr
     assert watched.stdout[: len(plain.stdout)] == plain.stdout
-    assert report.partition("\n")[0] == str(results).partition("\n")[0]
+    assert _unwrapped(report).startswith(_unwrapped(str(results).partition("\n")[0]))
     assert watched.files == plain.files
     assert results.script_status == plain.status
     assert watched.status == {1: 3}.get(plain.status, 128 - plain.status if plain.status < 0 else plain.status)
     return results.runs[0]
+
+
+def _unwrapped(report):
+    """The script runs in another folder, where its path is longer and the lines break elsewhere."""
+    return "".join(report.split()).replace(f"{Path.cwd()}/", "")
 
 
 def _outcome(command, when_ready):

@@ -70,4 +70,4 @@ def test_a_shape_without_a_graph_is_found_where_it_runs_eagerly(out):
     cli("run", "--out", out, write("serve.py", code))
     (run,) = diag.load(out).runs
     (found,) = [finding for finding in run.findings if finding.code == "cudagraph-bypassed"]
-    assert (run.timing is not None, found.line, "[12, 64] has no graph" in found.message) == (True, 10, True)
+    assert (run.timing is not None, found.line, "[12, 64] has no CUDA graph" in found.message) == (True, 10, True)

@@ -42,7 +42,7 @@ def test_every_report_says_so_first_and_invents_nothing():
     assert re.match(r"\*\*On a simulated GPU, .+\n\n> Simulated NVIDIA A100", markdown)
     assert re.search(r'<h1>On a simulated GPU, .*\n?<p class="alert">Simulated NVIDIA A100', page)
     for report in (terminal, markdown):
-        assert not any(words in report for words in ("x faster", "x slower", "limited by", "samples/s", "match"))
+        assert not re.search(r"x faster|x slower|limited by|samples(/s| per second)|(?<!output-mis)match", report)
     (comparison,) = results.comparisons
     assert (comparison.speedup, comparison.conclusive, comparison.kernels) == (None, False, [])
     for run in results.runs:
@@ -108,7 +108,9 @@ def test_a_sweep_says_what_does_not_fit_and_keeps_host_time_out_of_the_csv():
     report = cli(*words, "--simulate", "t4", status=3).stdout
     small, large = diag.load("run").runs
     assert (report.startswith("On a simulated GPU"), small.fits, large.fits) == (True, True, False)
-    assert "does not fit: it needs 32.0 GB" in large.error  # the last result is alive beside the next
+    assert (
+        "does not fit in GPU memory: it needs at least 32.0 GB" in large.error
+    )  # the last result is alive beside the next
     header, row, _ = (line.split(",") for line in Path("rows.csv").read_text().splitlines())
     assert [row[header.index(column)] for column in ("step_us", "speedup", "kernel_us")] == ["", "", ""]
 
@@ -126,7 +128,7 @@ def test_an_unchanged_script_generates_every_token():
 def test_a_loop_on_a_value_that_never_comes_is_stopped_at_its_line():
     (run,) = diag.profile(target(extra="while y.max() < 1: y = y + 1"), simulate="a100").runs
     assert run.error.startswith("model.py:9: ")
-    assert "the value that would end this loop is never computed" in run.error
+    assert "the tensor value that would end this loop is never computed" in run.error
 
 
 @pytest.mark.parametrize(

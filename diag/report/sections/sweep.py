@@ -14,7 +14,7 @@ from diag.report.blocks import (
     Paragraph,
     Table,
 )
-from diag.report.wording import cause_words
+from diag.report.wording import cause_words, short_path
 from diag.results import Cell as SweepCell
 from diag.results import Results, Sweep
 from diag.units import count, duration, listed, plural, size
@@ -35,8 +35,8 @@ def sweep_answer(results: Results) -> Answer:
     measured = [cell for cell in cells if cell.step_us and not cell.simulated]
     if not measured:
         ran = sum(cell.status == "ok" for cell in cells)
-        how = ", on a simulated GPU that gives no step times" if any(cell.simulated for cell in cells) else ""
-        return Answer(f"{results.target} ran in {ran} of {plural(len(cells), 'configuration')}{how}.")
+        lead = "On a simulated GPU, which gives no step times, " * any(cell.simulated for cell in cells)
+        return Answer(f"{lead}{short_path(results.target)} ran in {ran} of {plural(len(cells), 'configuration')}.")
     unit = _unit(cells)
     sound = [cell for cell in measured if cell.problem != "output-mismatch"] or measured
     best = max(sound, key=lambda cell: cell.metrics.get(f"{unit}_per_s") or 1e6 / (cell.step_us or 1))
