@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import time
 
 from training import STEPS, build, step
 
@@ -25,8 +26,8 @@ for number in range(STEPS):
         elif number == 30:  # it fires while the trace is saved
             signal.setitimer(signal.ITIMER_REAL, 0.005)
         step(model, optimizer)
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            pass
+        if 8 < number < 14 or number == 30:
+            time.sleep(5)  # until the handler raises; at the end of a busy loop, its error can miss this try
     except TimeoutError:
         caught += 1
 print(raised, caught)
