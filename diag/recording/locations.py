@@ -18,6 +18,7 @@ from types import CodeType
 from diag.evidence import Location
 from diag.privacy import quoted, redact
 from diag.recording.failures import first_error
+from diag.recording.installed import installed_as
 from diag.results import Caller
 from diag.results.terms import IGNORE_COMMENT
 from diag.trace.names import TRANSPARENT_FILE
@@ -28,7 +29,6 @@ _OURS = str(Path(__file__).resolve().parent.parent) + os.sep
 _RECORDING = os.path.dirname(__file__)
 _WATCHING = (os.path.join(_RECORDING, "observers"), os.path.join(_RECORDING, "hooks"))
 _STANDARD = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib", "scripts")})
-_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _MAX_CALLERS = 12
 _BOILERPLATE = re.compile(r"Set TORCH|Search for `cuda|CUDA kernel errors might be")
 _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
@@ -41,7 +41,7 @@ def is_users(file: str) -> bool:
     path = os.path.realpath(file)
     if not file.endswith(".py") and not os.path.isfile(path):  # code that Thunder and FX make
         return False
-    return not (_INSTALLED.search(path) or path.startswith((_OURS, *_STANDARD)) or is_generated(path))
+    return not (path.startswith((_OURS, *_STANDARD)) or is_generated(path) or installed_as(path))
 
 
 def is_generated(file: str) -> bool:
@@ -74,7 +74,7 @@ def locate(frames: Iterable[tuple[str, int]]) -> Location:
     frames = list(frames)
     library = None
     if frames and not is_users(frames[-1][0]) and not frames[-1][0].startswith((_OURS, "<")):
-        library = f"{_INSTALLED.split(frames[-1][0])[-1]}:{frames[-1][1]}"
+        library = f"{installed_as(frames[-1][0]) or frames[-1][0]}:{frames[-1][1]}"
     own = list(dict.fromkeys(frame for frame in reversed(frames) if is_users(frame[0])))
     if not own:
         return Location(library=library)
