@@ -89,12 +89,12 @@ def _add_generation(run: Run, evidence: Evidence, steps: Steps, kinds: Kinds) ->
 
 
 def _diagnose(
-    evidence: Evidence, steps: Steps | None, stacks: Steps | None, eager: Steps | None = None, is_brief: bool = False
+    evidence: Evidence, recorded: Steps | None, stacks: Steps | None, eager: Steps | None = None, is_brief: bool = False
 ) -> tuple[Run, Steps | None]:
     run = _as_recorded(evidence)
     data = RunData(evidence, run, CATALOGUE, stacks=stacks, eager=eager)
+    steps = _measure(run, evidence, recorded, stacks) if recorded else None
     if steps:
-        steps = _measure(run, evidence, steps, stacks)
         data.call_tree = build_tree(steps, evidence.code.functions)
         if log := evidence.host_log:
             add_sampled_lines(data.tree, [] if stacks else as_stacks(log.samples))
@@ -110,8 +110,8 @@ def _diagnose(
         run.prediction_note = "No prediction: the traced steps differ too much from the timed steps."
     elif steps and idle_in_syncs_us(steps):
         run.prediction_note = "No prediction: the trace may lack some of the GPU's kernels."
-    elif steps and not run.simulated:
-        _predict(run, steps, remedies)
+    elif steps and recorded and not run.simulated:
+        _predict(run, steps, recorded, remedies)
     apply_rules(data, FindingRole.SYMPTOM, FindingRole.REMARK)
     accept_in(run)
     if steps:
@@ -167,9 +167,8 @@ def _count(run: Run, evidence: Evidence, steps: Steps | None, stacks: Steps | No
     run.cuda_graphs = graph_coverage(counted)
 
 
-def _predict(run: Run, steps: Steps, remedies: list[Remedy]) -> None:
-    assert run.step
-    outlook = forecast(steps, run.step, run.time_us() or 0, remedies)
+def _predict(run: Run, steps: Steps, recorded: Steps, remedies: list[Remedy]) -> None:
+    outlook = forecast(steps, recorded, run, remedies)
     run.predictions, run.prediction_note = outlook.predictions, outlook.note
     run.floor_us, run.replayed_us = outlook.floor_us, outlook.replayed_us
     for remedy, prediction in zip(remedies, outlook.of_remedies, strict=False):

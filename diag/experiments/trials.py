@@ -93,8 +93,10 @@ def _judge(trial: Trial, fixes: tuple[str, ...], run: Run, tried: Run, compariso
     trial.verdict = comparison.verdict
     gains = [predicted_gains_us(run, name) for name in fixes]
     if all(gains):
-        left = 1 - sum(map(sum, gains)) / (run.time_us() or 1)
-        trial.predicted_us = max(left, (run.floor_us or 0) / (run.time_us() or 1)) * comparison.baseline_us
+        now_us, each_us = run.time_us() or 1, [gain_us for own in gains for gain_us in own]
+        # Gains overlap, so their sum stops at the floor. A fix that shortens the kernels goes below it by itself.
+        least_us = min(run.floor_us or 0, now_us - max(each_us))
+        trial.predicted_us = max(now_us - sum(each_us), least_us) / now_us * comparison.baseline_us
     if tried.outputs and tried.outputs.status in ("match", "mismatch"):
         trial.outputs_match, trial.relative_error = tried.outputs.status == "match", tried.outputs.relative_error
     targeted = {code for name in fixes for code in trials_of(name)} & {finding.code for finding in run.findings}

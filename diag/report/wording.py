@@ -4,9 +4,7 @@ import os
 
 from diag.report.blocks import Cell
 from diag.results import NOISE, Caller, Cause, Comparison, Finding, Gap, Prediction, Results, Run, Transfer
-from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
-from diag.rules.rule import Role
 from diag.units import duration, kernel_label, listed
 
 PART_WORDS = {
@@ -60,6 +58,11 @@ def is_much_unexplained(run: Run) -> bool:
     return run.bound == "unknown" or bool(run.on_gpu and run.step and run.step.unknown_us > run.step.wall_us / 3)
 
 
+def waits_much_for_host(run: Run) -> bool:
+    """Then faster kernels may gain nothing, even where they are the largest part of the step."""
+    return bool(run.on_gpu and run.step and run.step.avoidable_idle_us() > run.step.wall_us / 4)
+
+
 def may_lack_the_gpu(run: Run) -> bool:
     """Someone else's trace of the host alone, from a machine with a GPU."""
     return run.machine_has_gpu and not (run.on_gpu or run.timing or run.backend)
@@ -70,10 +73,12 @@ def limit_of(run: Run) -> str:
     step = run.step
     if not (step and step.wall_us and run.bound):
         return ""
-    if run.bound in ("host", "launch"):
-        what = "host code" if run.bound == "host" else "launch latency"
-        symptoms_us = (found.cost_us for found in run.findings if role_of(found) == Role.SYMPTOM and found.cost_us)
-        share = next(symptoms_us, step.avoidable_idle_us()) / step.wall_us
+    # Host and launch time can outweigh the kernels together, although neither does alone.
+    symptom = next((found for found in run.findings if found.code in ("host-bound", "launch-bound")), None)
+    if run.bound in ("host", "launch") or (symptom and run.bound == "kernel"):
+        is_launch = run.bound == "launch" or (run.bound == "kernel" and run.has("launch-bound"))
+        what = "launch latency" if is_launch else "host code"
+        share = ((symptom and symptom.cost_us) or step.avoidable_idle_us()) / step.wall_us
         if run.bound != step.largest_part():  # operators that compute on the CPU hide the kernels
             return f"limited by {what}"
         how = "the GPU waits for the host for {:.0%} of it" if run.on_gpu else "{:.0%} of it is spent outside kernels"
@@ -82,6 +87,9 @@ def limit_of(run: Run) -> str:
     if run.bound != "unknown" and is_much_unexplained(run):
         rest = f"the trace does not explain another {step.unknown_us / step.wall_us:.0%}"
         return f"of which {share:.0%} goes to {TIME_WORDS.get(run.bound, run.bound)}, and {rest}"
+    if run.bound == "kernel" and waits_much_for_host(run):
+        idle = step.avoidable_idle_us() / step.wall_us
+        return f"of which kernels take {share:.0%}, and the GPU waits for the host for {idle:.0%}"
     if run.bound == "kernel" and may_lack_the_gpu(run):
         return f"of which {share:.0%} goes to operators on the host"
     return {

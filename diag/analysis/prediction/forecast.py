@@ -1,20 +1,18 @@
 """What a step would take with one thing changed. docs/predictions.md gives the method and the defaults' sources."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 
-import numpy as np
-
 from diag.analysis.breakdown.cuda_graphs import is_graphed
-from diag.analysis.prediction.dependencies import BLOCKED_LAUNCH_NS, build_program
+from diag.analysis.prediction.dependencies import build_program
 from diag.analysis.prediction.graph_variants import graph_variants
-from diag.analysis.prediction.replay import Program
+from diag.analysis.prediction.shorter_kernels import ShorterKernels
 from diag.analysis.steps.start_up import START_UP_SHARE, is_mostly_start_up
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
-from diag.results import SAME_WITHIN, Finding, Prediction, Step
-from diag.trace.names import LAUNCH_ROLES, PAGEABLE_COPY
+from diag.results import SAME_WITHIN, Finding, Prediction, Run, Step
+from diag.trace.names import PAGEABLE_COPY
 from diag.trace.timeline import Ints
 
 MAX_UNKNOWN_SHARE = 0.2
@@ -53,8 +51,10 @@ class Forecast:
     of_remedies: list[Prediction] = field(default_factory=list)  # in their order
 
 
-def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) -> Forecast:
-    view = steps.view
+def forecast(steps: Steps, recorded: Steps, run: Run, remedies: list[Remedy]) -> Forecast:
+    """`recorded` are the same steps before the profiler's overhead was taken out."""
+    assert run.step
+    view, step, now_us = steps.view, run.step, run.time_us() or 0
     program = build_program(steps) if view.is_asynchronous else None
     replayed_us = program.step_us() if program else None
     if reason := _why_not(steps, step, replayed_us):
@@ -67,11 +67,13 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
         floor_us = (step.wall_us - steps.device_us(removed)) * scale
     unchanged_us = replayed_us or step.wall_us
     noise_us = abs(step.residual_us) / 2 + SAME_WITHIN * now_us
+    shortens_kernels = program and any(remedy.saves_us and not remedy.frees_host for remedy in remedies)
+    shorter = ShorterKernels.of(recorded, now_us if run.timing else None) if shortens_kernels else None
 
     predictions = []
     for remedy in remedies:
         if remedy.saves_us:
-            predictions.append(_with_less_device_work(remedy, steps, program, now_us))
+            predictions.append(_with_less_device_work(remedy, steps, shorter, now_us))
             continue
         if program:
             changed = program.without(remedy.host_work)
@@ -99,21 +101,12 @@ def forecast(steps: Steps, step: Step, now_us: float, remedies: list[Remedy]) ->
     return Forecast(by_gain, floor_us, replayed_us, of_remedies=predictions[: len(remedies)])
 
 
-def _with_less_device_work(remedy: Remedy, steps: Steps, program: Program | None, now_us: float) -> Prediction:
+def _with_less_device_work(remedy: Remedy, steps: Steps, shorter: ShorterKernels | None, now_us: float) -> Prediction:
     assert remedy.saves_us
-    gains_us = [_felt_us(steps, program, us) if program and not remedy.frees_host else us for us in remedy.saves_us]
+    gains_us = shorter.gains_us(remedy.saves_us) if shorter and not remedy.frees_host else remedy.saves_us
     high_us, low_us = (now_us * max(1 - gain_us / steps.wall_us, 0.0) for gain_us in gains_us)
     then_us = (low_us + high_us) / 2
     return _prediction(remedy, now_us, then_us, low_us * (1 - SAME_WITHIN), high_us * (1 + SAME_WITHIN))
-
-
-def _felt_us(steps: Steps, program: Program, saved_us: float) -> float:
-    """Shorter kernels gain nothing once the host cannot keep up with them."""
-    view, launches = steps.view, steps.view.events(*LAUNCH_ROLES)
-    blocked = Intervals.of(view.host.start[launches] + BLOCKED_LAUNCH_NS, view.host.end[launches])
-    unblocked = program.without(blocked & Intervals.of(view.ops.start, view.ops.end))
-    kept = max(1 - saved_us * 1e3 * program.n_steps / max(program.length.sum(), 1), 0)
-    return max(unblocked.step_us() - replace(unblocked, length=(program.length * kept).astype(np.int64)).step_us(), 0)
 
 
 def _pageable_us(steps: Steps) -> float:

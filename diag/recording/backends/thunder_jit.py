@@ -50,7 +50,7 @@ def load_thunder(context: Context) -> Any:
 def nvfuser_warning(thunder: Any, repairs: list[str]) -> str | None:
     why = thunder_repairs.mend_nvfuser(thunder, repairs)
     return why and (
-        f"Thunder is running without nvFuser, its main fusion executor. {why} NVIDIA builds it only for some releases "
+        f"Thunder is running without its main fusion executor. {why} NVIDIA builds nvFuser only for some releases "
         "of torch and CUDA: see https://github.com/NVIDIA/Fuser."
     )
 

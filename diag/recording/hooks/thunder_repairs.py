@@ -79,7 +79,7 @@ def mend_nvfuser(thunder: Any, repairs: list[str]) -> str | None:
     """Says why Thunder runs without nvFuser, if it does. Only Thunder knows whether it took the installed one."""
     executor = thunder.extend.get_executor("nvfuser")
     if executor is None:
-        return "Thunder found no nvFuser that it can use."
+        return "It found no nvFuser that it can use."
     if "nvfuser" in sys.modules or importlib.util.find_spec("nvfuser"):
         return None
     # From 0.2.36 nvFuser has only this module, and Thunder 0.2.6 imports the old one at its first fusion.

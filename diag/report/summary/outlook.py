@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from diag.report.blocks import Block, Paragraph, Priority
 from diag.report.focus import Focus, is_in_doubt, is_main_cause
 from diag.report.sections.roofline import is_near_roofline, sentences_on_simulated_host
-from diag.report.wording import UNEXPLAINED_IDLE, expected_step, is_much_unexplained, may_lack_the_gpu, place
+from diag.report.wording import (
+    UNEXPLAINED_IDLE,
+    expected_step,
+    is_much_unexplained,
+    may_lack_the_gpu,
+    place,
+    waits_much_for_host,
+)
 from diag.results import Prediction, Results, Run
 from diag.units import listed
 
@@ -82,7 +89,7 @@ def _left_to_try(results: Results, run: Run) -> list[str]:
         return ["What is left to try is to copy less data, or to copy it on a second stream while kernels run."]
     has_tried_compiling = any(other.is_compiled for other in results.runs)
     compiling = [] if has_tried_compiling else ["torch.compile"]
-    if run.bound != "kernel":
+    if run.bound != "kernel" or waits_much_for_host(run):
         return [f"What is left to try: {listed([*compiling, 'a larger batch'], conjunction='or')}."]
     if is_near_roofline(run):
         return [

@@ -56,7 +56,7 @@ def _sentences(comparison: Comparison) -> list[str]:
     claim = f"{candidate} {'takes' if comparison.simulated else 'is'} {in_short(comparison)} than {baseline} ({times})"
     alike = [cause for cause in main_causes(comparison) if cause.delta_us * comparison.delta_us > 0]
     cause = max(alike, key=lambda cause: abs(cause.delta_us), default=None)
-    if cause is None or cause.name in (NOISE, "residual"):
+    if cause is None or cause.name in (NOISE, "residual", "unknown"):
         return [f"{claim}, and the traces do not show why."]
     how_much = "mostly" if cause.delta_us / comparison.delta_us > _MOSTLY else "partly"
     amount = f"{duration(abs(cause.delta_us))} {'more' if cause.delta_us > 0 else 'less'}"

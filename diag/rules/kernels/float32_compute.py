@@ -6,7 +6,7 @@ from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location
 from diag.gpus import published_peaks
 from diag.rules import needs
-from diag.rules.models import is_module
+from diag.rules.models import is_module, with_backend_to_try
 from diag.rules.rule import Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -19,8 +19,7 @@ RULE = Rule(
     "16 bits.",
     evidence="Such operators take over 20% of the step. diag knows them by their inputs' dtype or their "
     "kernels' names.",
-    fix='Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), and check the outputs. '
-    "`--backends eager,autocast` does both.",
+    fix='Run the forward pass under torch.autocast("cuda", dtype=torch.bfloat16), and check the outputs.',
     needs=(needs.kernel_times, needs.cuda),
     needs_to_rule_out=(needs.kernel_names,),
     trials=(Trial("autocast", "autocast", lambda run, finding: is_module(run) and finding.cause == "bfloat16"),),
@@ -57,7 +56,7 @@ def find(data: RunData) -> Verdicts:
         f"{duration(spent_us)}, {spent_us / steps.wall_us:.0%} of the step.",
         at,
         cost_us=spent_us * (1 - 1 / most),
-        fix=None if has_bfloat16 else _FLOAT16_FIX,
+        fix=with_backend_to_try(RULE.fix, data.run, "autocast") if has_bfloat16 else _FLOAT16_FIX,
         cause="bfloat16" if has_bfloat16 else "float16",
     )
 

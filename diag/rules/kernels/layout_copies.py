@@ -2,7 +2,7 @@ from diag.analysis.prediction.forecast import Remedy
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
 from diag.rules import needs
-from diag.rules.models import is_module
+from diag.rules.models import is_module, with_backend_to_try
 from diag.rules.rule import Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -15,8 +15,7 @@ RULE = Rule(
     meaning="Tensors are copied only to change their order in memory.",
     evidence="Transposes around convolutions take over 8% of the kernels' time and 2% of the step, or copies "
     "inside contiguous() and reshape() take over 15% of the step.",
-    fix="Convert the model and its inputs with .to(memory_format=torch.channels_last). "
-    "`--backends eager,channels-last` tries it.",
+    fix="Convert the model and its inputs with .to(memory_format=torch.channels_last).",
     needs=(needs.kernel_times,),
     needs_to_rule_out=(needs.kernel_names,),
     trials=(
@@ -34,7 +33,8 @@ def find(data: RunData) -> Verdicts:
         yield Magnitude(spent_us)
         yield Remedy("channels-last", "Use channels-last", saves_us=(spent_us / 2, spent_us))
         message = f"Convolutions transpose their tensors between NCHW and NHWC for {duration(spent_us)} per step."
-        yield RULE.finding(message, at, cost_us=spent_us, cause="convolution")
+        fix = with_backend_to_try(RULE.fix, data.run, "channels-last")
+        yield RULE.finding(message, at, cost_us=spent_us, fix=fix, cause="convolution")
         return
     if not steps.view.timeline.has_operators:
         return

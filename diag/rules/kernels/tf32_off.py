@@ -1,6 +1,9 @@
+from diag.analysis.prediction.forecast import Remedy
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
+from diag.gpus import published_peaks
 from diag.rules import needs
+from diag.rules.kernels.float32_compute import LEAST_SPEEDUP, USUAL_PEAK_RATIO
 from diag.rules.rule import Blind, Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 from diag.trace import names
@@ -14,7 +17,7 @@ RULE = Rule(
     fix='Call torch.set_float32_matmul_precision("high"), which costs some precision, or use bfloat16.',
     needs=(needs.kernel_times, needs.cuda),
     needs_to_rule_out=(needs.kernel_names,),
-    trials=(Trial("tf32"),),
+    trials=(Trial("tf32", "tf32"),),
 )
 TF32_SHARE = 0.10  # the fix costs a little precision
 _FIRST_TF32_MAJOR = 8
@@ -29,15 +32,24 @@ def find(data: RunData) -> Verdicts:
     ops = steps.view.ops
     plain = steps.view.timeline.names_where(names.FP32_MATMUL)[ops.name]
     yield Magnitude(steps.per_step((plain & (steps.op_step >= 0)).sum()))
-    spent_us = steps.device_us(Intervals.of(ops.start[plain], ops.end[plain]))
-    if spent_us > TF32_SHARE * steps.wall_us and "AMD" not in (steps.view.device.name or ""):
-        overridden = data.evidence.environment.get("NVIDIA_TF32_OVERRIDE") == "0"
-        yield RULE.finding(
-            f"float32 matrix products run without tensor cores for {duration(spent_us)}, "
-            f"{spent_us / steps.wall_us:.0%} of the step.",
-            per_step=steps.per_step((plain & (steps.op_step >= 0)).sum()),
-            fix="Unset NVIDIA_TF32_OVERRIDE, which turns TF32 off whatever torch asks for." if overridden else None,
-        )
+    spent_us, at = data.kernels_named(names.FP32_MATMUL)
+    if spent_us <= TF32_SHARE * steps.wall_us or "AMD" in (steps.view.device.name or ""):
+        return
+    peaks = published_peaks(steps.view.device.name)
+    peak_ratio = peaks["tf32"] / peaks["float32"] if "tf32" in peaks else USUAL_PEAK_RATIO
+    # On a GeForce card the two peaks are equal, but a plain kernel may be further from its peak.
+    least, most = sorted((LEAST_SPEEDUP, peak_ratio))
+    saves_us = (spent_us * (1 - 1 / least), spent_us * (1 - 1 / most))
+    assumes = f"These kernels become from {least:.1f} to {most:.1f} times as fast."
+    yield Remedy("tf32", "Turn TF32 on", assumes, saves_us=saves_us)
+    overridden = data.evidence.environment.get("NVIDIA_TF32_OVERRIDE") == "0"
+    yield RULE.finding(
+        f"float32 matrix products run without tensor cores for {duration(spent_us)}, "
+        f"{spent_us / steps.wall_us:.0%} of the step.",
+        at,
+        cost_us=saves_us[1],
+        fix="Unset NVIDIA_TF32_OVERRIDE, which turns TF32 off whatever torch asks for." if overridden else None,
+    )
 
 
 def spans(steps: Steps) -> Intervals:
