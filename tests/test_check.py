@@ -41,9 +41,12 @@ def test_a_training_step_is_silent():
     assert diag.check(write("tiny.py", TINY), task="train").runs[0].findings == []
 
 
-def test_a_break_in_a_library_has_both_lines_and_trips_the_gate():
-    write("site-packages/shelf.py", "def helper(x):\n    print('hello')\n    return x + 1\n")
-    code = "import sys, torch\nsys.path.append('site-packages')\nimport shelf\ninputs = torch.ones(2)\n"
+@pytest.mark.parametrize("folder", ["site-packages", "vendor", "."])
+def test_a_break_in_a_library_has_both_lines_and_trips_the_gate(folder):
+    write(f"{folder}/shelf.py", "def helper(x):\n    print('hello')\n    return x + 1\n")
+    if folder != "site-packages":  # as `pip install --target` leaves it
+        write(f"{folder}/shelf-1.0.dist-info/RECORD", "shelf.py,,\n")
+    code = f"import sys, torch\nsys.path.append('{folder}')\nimport shelf\ninputs = torch.ones(2)\n"
     write("model.py", code + "def model(x):\n    return shelf.helper(x * 2) * 3\n")
     report = cli("check", "model.py", "--fail-on", "graph-break", status=1).stdout
     assert report.count("graph-break") == 1

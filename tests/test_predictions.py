@@ -4,8 +4,9 @@ import pytest
 
 import diag
 from diag.diagnose.run import diagnose_run
-from tests.support.handmade import Trace, evidence_with, gpu_bound, host_bound, steady
+from tests.support.handmade import Trace, evidence_with, gpu_bound, host_bound, only, steady
 from tests.test_timeline_rules import LOADER, repeated, with_sync
+from tests.test_work import A100
 
 
 def prediction(run, change):
@@ -163,3 +164,41 @@ def test_the_model_alone_is_not_predicted_where_the_trace_cannot_tell_it_from_th
         trace.range("Optimizer.step#Adam.step", at + 100, 390)
     (run,) = diag.analyze(trace.write_nsys(tmp_path / "t.sqlite")).runs
     assert [each.change for each in run.predictions] == ["cuda-graphs"]
+
+
+def float32_products(length, median_us=None, backend=None):
+    """Ten in each step, which the traced host launches 100 µs apart."""
+    trace = steady(every=100, length=length, name="ampere_sgemm_128x64", **A100)
+    if median_us is None:
+        return trace.run()
+    evidence = evidence_with(rounds_us=[median_us] * 6, event_cost_ns=5000, launch_cost_ns=5000, backend=backend)
+    return diagnose_run(evidence, trace.steps())
+
+
+@pytest.mark.parametrize(
+    ("length", "median_us", "best_us"),
+    [(80, 800, 600), (80, 950, 950), (80, None, 800), (30, None, 1000)],
+    ids=["the kernels limit it", "the host limits it", "either may limit it", "no host is fast enough"],
+)
+def test_shorter_kernels_gain_what_the_host_allows_without_the_profiler(length, median_us, best_us):
+    found = only(float32_products(length, median_us), "tf32-off").prediction
+    assert found.range_us[0] == pytest.approx(best_us, rel=0.05)
+
+
+def test_the_casts_of_autocast_may_use_up_its_gain_on_small_products():
+    run = gpu_bound(length=12, every=5, name="ampere_sgemm_128x64", **A100).run()
+    assert prediction(run, "autocast").range_us[1] >= run.time_us() > prediction(run, "tf32").range_us[1]
+
+
+@pytest.mark.parametrize(
+    ("length", "backend", "starts", "ends"),
+    [
+        (80, None, "Run the forward", "check the outputs."),
+        (80, "eager", "Run the forward", "`--backends eager,autocast` tries it."),
+        (80, "cudagraph", "Run the forward", "`--backends cudagraph,autocast+cudagraph` tries it."),
+        (30, None, "Cut the host's time first", "check the outputs."),
+    ],
+)
+def test_the_advice_on_autocast_fits_the_run(length, backend, starts, ends):
+    fix = only(float32_products(length, 950, backend), "float32-compute").fix
+    assert (fix[: len(starts)], fix[-len(ends) :]) == (starts, ends)

@@ -8,7 +8,7 @@ import diag
 from diag.experiments.choice_of_fixes import fixes_for, lines_to_paste
 from diag.experiments.trials import _judge
 from diag.recording.fixes import FIXES
-from diag.results import Comparison, Finding, Outputs, Run, Trial
+from diag.results import Comparison, Finding, Outputs, Prediction, Run, Timing, Trial
 from tests.support.running import TINY, cli, write
 
 # The compiled graph leaves out the sleep, so the gain is far beyond any noise.
@@ -104,3 +104,12 @@ def test_nothing_advises_skipping_dynamos_guards():
     run = Run(name="run", findings=[Finding(code="guard-overhead", cause="dynamo-guards")])
     assert fixes_for(run, "compile") == []
     assert "skip_guard" not in cli("explain", "guard-overhead").stdout
+
+
+def test_a_fix_that_shortens_the_kernels_is_predicted_below_their_floor():
+    predicted = Prediction(change="autocast", step_us=60, range_us=(50, 70), gain_us=40, advice="")
+    run = Run(name="eager", timing=Timing(median_us=100, ci_us=(99, 101)), floor_us=98, predictions=[predicted])
+    times = {"baseline_us": 100, "candidate_us": 55, "delta_us": -45, "speedup": 100 / 55}
+    trial = Trial(change="autocast", run="eager")
+    _judge(trial, ("autocast",), run, Run(name="x"), Comparison(baseline="", candidate="", verdict="faster", **times))
+    assert trial.predicted_us == pytest.approx(60)

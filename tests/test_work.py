@@ -243,3 +243,17 @@ def test_denormal_weights_count_where_they_slow_a_costly_product(shape, slowdown
     weights = [DenormalWeight(name="fc.weight", shape=shape, share=0.1, slowdown=slowdown)]
     run = diagnose_run(evidence_with(name="x", device="CPU", denormal_weights=weights), trace.steps())
     assert run.has("denormal-weights") == found
+
+
+def test_a_tf32_convolution_is_not_called_float32_for_its_transposes():
+    trace = Trace(**A100)
+    for step in range(4):
+        at = step * 1000
+        shapes = shaped(
+            [[8, 64, 56, 56], [64, 64, 3, 3], *[[]] * 7],
+            FLOAT,
+            ["", "", "", "[1, 1]", "[1, 1]", "[1, 1]", "False", "[0, 0]", "1"],
+        )
+        trace.step(step, at, 1000).host("aten::convolution", at, 10, **shapes)
+        trace.kernel(at + 1, at + 5, 600, "nchwToNhwcKernel").kernel(at + 4, at + 605, 390, "xmma_fprop_tf32f32")
+    assert "run in TF32 for 990 µs" in only(trace.run(), "float32-compute").message

@@ -13,8 +13,8 @@ from diag.recording.launchers import rank_and_world
 
 _RANKS_START_WITHIN_S = 2.0
 CUPTI_STAYS = (
-    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, which is reported to slow steps by 10 to "
-    "20%. For a long job, use --stop, and then restart the job without diag."
+    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, and can slow a host-bound step by a third. "
+    "For a long job, use --stop, and then restart the job without diag."
 )
 
 

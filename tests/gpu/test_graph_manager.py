@@ -57,6 +57,12 @@ def test_reading_an_overwritten_output_is_found_at_its_line(out):
     assert only(run, "cudagraph-output-overwritten").line == marked_line(FAULTS / "kept_output.py")
 
 
+def test_the_time_of_a_graph_that_never_replays_is_not_blamed_on_the_users_python(out):
+    (run,) = profile(FAULTS / "pending_backward.py", "reduce-overhead", out)
+    assert "slow-line" not in codes(run)
+    assert only(run, "host-bound").follows_from == "cudagraph-pending-backward"
+
+
 @pytest.mark.parametrize("name", faults.CUDA_GRAPHS)
 def test_after_the_fix_every_steady_call_replays(name):
     run = observe(FAULTS / f"{name}_fixed.py")

@@ -33,10 +33,12 @@ class ShorterKernels:
         view, launches = recorded.view, recorded.view.events(*LAUNCH_ROLES)
         blocked = Intervals.of(view.host.start[launches] + BLOCKED_LAUNCH_NS, view.host.end[launches])
         program = program.without(blocked & Intervals.of(view.ops.start, view.ops.end))
-        if timed_us is None:
-            return cls(program, _with_host_share(program, USUAL_OWN_SHARE))
-        unprofiled = _as_fast_as(program, timed_us)
-        return cls(unprofiled, unprofiled)
+        most, least = 1.0, USUAL_OWN_SHARE
+        if timed_us is not None:
+            # Where the kernels hide the host, a whole range of shares gives the timed step.
+            most = _share_that_gives(program, timed_us * (1 + _MATCHES_WITHIN))
+            least = min(max(_share_that_gives(program, timed_us * (1 - _MATCHES_WITHIN)), least), most)
+        return cls(_with_host_share(program, most), _with_host_share(program, least))
 
     def gains_us(self, saves_us: tuple[float, float]) -> tuple[float, float]:
         """At least, and at most."""
@@ -47,16 +49,15 @@ def _with_host_share(program: Program, share: float) -> Program:
     return replace(program, work=(program.work * share).astype(np.int64))
 
 
-def _as_fast_as(program: Program, step_us: float) -> Program:
-    """With the slowest host that gives this step time."""
-    limit_us = step_us * (1 + _MATCHES_WITHIN)
-    if program.step_us() <= limit_us:
-        return program
+def _share_that_gives(program: Program, step_us: float) -> float:
+    """The largest share of the host's time with which the step takes no longer."""
+    if program.step_us() <= step_us:
+        return 1.0
     low, high = LEAST_OWN_SHARE, 1.0
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (low, middle) if _with_host_share(program, middle).step_us() > limit_us else (middle, high)
-    return _with_host_share(program, low)
+        low, high = (low, middle) if _with_host_share(program, middle).step_us() > step_us else (middle, high)
+    return low
 
 
 def _gain_us(program: Program, saved_us: float) -> float:

@@ -1,6 +1,6 @@
 from diag.evidence import SignalKind
 from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Effect, Rule, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -13,6 +13,7 @@ RULE = Rule(
     fix="Use the out-of-place form, or register the tensor as a buffer, or mark it with "
     "torch._dynamo.mark_static_address.",
     needs_to_rule_out=(graph_evidence,),
+    explains=Effect.HOST_TIME,
 )
 
 

@@ -1,6 +1,6 @@
 from diag.evidence import SignalKind
 from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted
-from diag.rules.rule import Rule, Trial, Verdicts
+from diag.rules.rule import Effect, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -12,6 +12,7 @@ RULE = Rule(
     "outputs waiting for a backward pass.",
     fix="Run inference under torch.no_grad(), or call torch.compiler.cudagraph_mark_step_begin() before each step.",
     needs_to_rule_out=(graph_evidence,),
+    explains=Effect.HOST_TIME,
     trials=(Trial("no-grad"), Trial("mark-step", suits=lambda run, finding: run.accelerator == "cuda")),
 )
 

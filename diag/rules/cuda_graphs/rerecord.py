@@ -4,7 +4,7 @@ from diag.analysis.breakdown.cuda_graphs import graph_recordings
 from diag.analysis.steps.typical import Steps
 from diag.evidence import SignalKind
 from diag.rules.cuda_graphs.misses import graph_evidence, observed_or_predicted, or_cuda_trace
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Effect, Rule, Verdicts
 from diag.rules.run_data import RunData
 
 RULE = Rule(
@@ -16,6 +16,7 @@ RULE = Rule(
     "Without a GPU, it predicts this from parameter and buffer addresses that change between steps.",
     fix="Update parameters and buffers in place, with copy_(), and keep the order of calls the same.",
     needs_to_rule_out=(or_cuda_trace(graph_evidence),),
+    explains=Effect.HOST_TIME,
 )
 
 

@@ -4,7 +4,7 @@ from diag.rules.cuda_graphs.misses import (
     miss_signals,
     observed_or_predicted,
 )
-from diag.rules.rule import Rule, Verdicts
+from diag.rules.rule import Effect, Rule, Verdicts
 from diag.rules.run_data import RunData
 from diag.units import plural
 
@@ -15,6 +15,7 @@ RULE = Rule(
     evidence="torch reports that it skipped the graph, or calls after warm-up replay no graph.",
     fix="Undo the setting or construct that the message names. TORCH_LOGS=cudagraphs prints more.",
     needs_to_rule_out=(graphs_really_run,),
+    explains=Effect.HOST_TIME,
 )
 
 

@@ -52,9 +52,9 @@ def python_calls(data: RunData, loops: list[HeavyCall]) -> list[HeavyCall]:
     if not (code.is_line & ~tree.is_sampled).any():
         return []
     all_us, in_loader = data.exposed_by_node(_own_time(data)), tree.within(tree.role == Role.DATALOADER)
-    python_us = np.where(
-        in_loader, all_us, data.exposed_by_node(_own_time(data) - view.covered(called_operators(view)))
-    )
+    # A compiled graph's call runs the compiler's Python, such as its CUDA-graph manager, and not the user's.
+    in_torch = view.covered(called_operators(view)) | view.covered(view.events(Role.GRAPH_CALL))
+    python_us = np.where(in_loader, all_us, data.exposed_by_node(_own_time(data) - in_torch))
     is_operator = code.is_called_operator | (tree.kind == Node.BACKWARD)  # some backward nodes only pass a gradient on
     n_operators = tree.inclusive(tree.count * is_operator)[tree.nearest(tree.kind == Node.LINE)]
     counts = (code.of_line(python_us) > MOST_GLUE_US * n_operators) | code.is_outside_model | in_loader

@@ -9,6 +9,7 @@ from diag.rules import needs
 from diag.rules.models import is_module, with_backend_to_try
 from diag.rules.rule import Magnitude, Rule, Trial, Verdicts
 from diag.rules.run_data import RunData
+from diag.rules.timeline.idle import is_mostly_idle
 from diag.trace import names
 from diag.units import duration
 
@@ -26,7 +27,9 @@ RULE = Rule(
 )
 FLOAT32_SHARE = 0.2  # the fix costs precision, so it must gain much
 LEAST_SPEEDUP, USUAL_PEAK_RATIO = 1.3, 8.0  # the first is an estimate; the second is for an unknown GPU
+CASTS_US = 6.0  # for each product, autocast adds up to three kernels, and the shortest take about 2 µs
 _FIRST_TENSOR_CORES, _FIRST_BFLOAT16 = 7, 8
+_HOST_FIRST = "Cut the host's time first, because autocast adds to it and can make this step slower."
 _FLOAT16_FIX = (
     'This GPU has no bfloat16. Run the forward pass under torch.autocast("cuda", dtype=torch.float16), '
     "with a GradScaler for training, and check the outputs."
@@ -38,25 +41,32 @@ def find(data: RunData) -> Verdicts:
     device = steps.view.device
     if (device.compute_major or _FIRST_TENSOR_CORES) < _FIRST_TENSOR_CORES:
         return
-    spent_us, at = max(data.kernels_named(names.FLOAT32_PRODUCT), _by_dtype(data), key=lambda pair: pair[0])
+    by_name = data.kernels_named(names.FLOAT32_PRODUCT)
+    spent_us, at = max(by_name, _by_dtype(data), key=lambda pair: pair[0])
     yield Magnitude(spent_us)
     if spent_us <= FLOAT32_SHARE * steps.wall_us:
         return
-    peaks, is_tf32 = published_peaks(device.name), data.kernels_named(names.TF32_KERNEL)[0] > spent_us / 2
+    # Among the products' own kernels, since a convolution's time also has its transposes and its bias.
+    peaks, is_tf32 = published_peaks(device.name), data.kernels_named(names.TF32_KERNEL)[0] > by_name[0] / 2
     now = peaks.get("tf32" if is_tf32 else "float32")
     most = peaks["float16"] / now if now else USUAL_PEAK_RATIO
-    least_us = spent_us * (1 - 1 / min(LEAST_SPEEDUP, most))
+    is_product = steps.view.timeline.names_where(names.FLOAT32_PRODUCT)[steps.view.ops.name] & (steps.op_step >= 0)
+    least_us = max(spent_us * (1 - 1 / min(LEAST_SPEEDUP, most)) - CASTS_US * steps.per_step(is_product.sum()), 0)
     # Half the bytes also speed up the kernels around the products.
     most_us = spent_us * (1 - 1 / most) + max(data.step.kernel_us - spent_us, 0) / 2
-    assumes = f"These kernels become from {LEAST_SPEEDUP} to {most:.1f} times as fast, and the others up to twice."
+    assumes = (
+        f"These kernels become from {LEAST_SPEEDUP} to {most:.1f} times as fast, and the others up to twice. "
+        "At worst, the casts that autocast adds use up the gain on small products."
+    )
     yield Remedy("autocast", "Compute in 16 bits", assumes, saves_us=(least_us, most_us))
     has_bfloat16 = (device.compute_major or _FIRST_BFLOAT16) >= _FIRST_BFLOAT16
+    fix = with_backend_to_try(RULE.fix, data.run, "autocast") if has_bfloat16 else _FLOAT16_FIX
     yield RULE.finding(
         f"Matrix products, convolutions and attention run in {'TF32' if is_tf32 else 'float32'} for "
         f"{duration(spent_us)}, {spent_us / steps.wall_us:.0%} of the step.",
         at,
         cost_us=spent_us * (1 - 1 / most),
-        fix=with_backend_to_try(RULE.fix, data.run, "autocast") if has_bfloat16 else _FLOAT16_FIX,
+        fix=f"{_HOST_FIRST} {fix}" if is_mostly_idle(data) else fix,
         cause="bfloat16" if has_bfloat16 else "float16",
     )
 

@@ -89,6 +89,8 @@ def _general_fix(data: RunData) -> str | None:
         return "The step already replays CUDA graphs. Do less around the replay, or raise the batch size."
     if view.ops.in_graph.any():
         return "Bring the rest of the step into its CUDA graphs, or raise the batch size."
+    if view.is_cuda and data.evidence.graphs.asked_for_graphs:
+        return "CUDA graphs are on, but none replays. Fix the findings that say why, and measure again."
     is_compiled = len(view.events(Role.REGION, Role.GUARD)) > 0
     if is_compiled and data.step.kernel_us < TOO_LITTLE_WORK_US and data.step.kernels < TOO_FEW_KERNELS:
         return _TOO_LITTLE_WORK
