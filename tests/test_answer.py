@@ -232,3 +232,22 @@ def test_the_kernels_are_called_the_limit_only_where_the_gpu_hardly_waits(length
     assert results.runs[0].bound == "kernel"
     assert said in flat(results)
     assert to_try in flat(results)
+
+
+def test_a_large_cost_with_a_small_gain_does_not_come_before_the_loader():
+    said = flat(diag.analyze(real_trace("resnet50_workers0_b")))
+    assert "waiting for the DataLoader" in said.partition("1. ")[0]
+    assert "1. dataloader-stall" in said
+
+
+def test_idle_time_of_unknown_cause_is_not_given_as_the_reason_for_a_difference():
+    def waiting(name, late_us):
+        trace, period = Trace(), late_us + 1000
+        for step in range(8):
+            at = step * period
+            trace.step(step, at, period).kernel(at, at + late_us, 990).call("cudaDeviceSynchronize", at + 3, period - 5)
+        return trace.write(Path(name))
+
+    results = diag.compare(waiting("before.json", 5), waiting("after.json", 600))
+    assert max(results.comparisons[0].causes, key=lambda cause: cause.delta_us).name == "unknown"
+    assert "and the traces do not show why" in flat(results)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import diag
+from diag.recording.installed import installed_as
 from tests.support import faults
 from tests.support.handmade import codes, only
 from tests.support.running import FAULTS, TINY, cli, marked_line, write
@@ -52,6 +53,12 @@ def test_a_break_in_a_library_has_both_lines_and_trips_the_gate(folder):
     assert report.count("graph-break") == 1
     assert "1. graph-break   model.py:6" in report
     assert "In shelf.py:2" in report
+
+
+def test_a_library_is_known_by_its_record_even_off_the_import_path():
+    write("vendor/shelf-1.0.dist-info/RECORD", "space/shelf/__init__.py,,\n")
+    assert installed_as(str(write("vendor/space/shelf/__init__.py", ""))) == "space/shelf/__init__.py"
+    assert installed_as(str(write("vendor/mine.py", ""))) is None
 
 
 def test_a_suppressed_compiler_error_is_a_fallback():

@@ -196,9 +196,30 @@ def test_the_casts_of_autocast_may_use_up_its_gain_on_small_products():
         (80, None, "Run the forward", "check the outputs."),
         (80, "eager", "Run the forward", "`--backends eager,autocast` tries it."),
         (80, "cudagraph", "Run the forward", "`--backends cudagraph,autocast+cudagraph` tries it."),
+        (80, "aoti", "Run the forward", "check the outputs."),
         (30, None, "Cut the host's time first", "check the outputs."),
     ],
 )
 def test_the_advice_on_autocast_fits_the_run(length, backend, starts, ends):
     fix = only(float32_products(length, 950, backend), "float32-compute").fix
     assert (fix[: len(starts)], fix[-len(ends) :]) == (starts, ends)
+
+
+def test_a_gain_that_the_profilers_overhead_may_hide_is_neither_promised_nor_denied():
+    run = float32_products(80)
+    assert not prediction(run, "tf32").is_worthwhile()
+    assert "probably no gain, but at best 77" in str(diag.Results(runs=[run]))
+
+
+@pytest.mark.parametrize(
+    ("device", "speed_up"),
+    [("NVIDIA H100 80GB HBM3", "1.3 to 7.4"), ("NVIDIA GeForce RTX 4090", "1.0 to 1.3"), ("GeForce 9", "1.0 to 1.3")],
+)
+def test_tf32_gains_what_the_gpus_peaks_allow(device, speed_up):
+    run = gpu_bound(name="ampere_sgemm_128x64", deviceProperties=[{"id": 0, "name": device, "computeMajor": 8}]).run()
+    assert speed_up in prediction(run, "tf32").assumes
+
+
+def test_cuda_graphs_are_not_advised_where_they_are_on():
+    evidence = evidence_with(rounds_us=[500] * 6, backend="reduce-overhead", asked_for_graphs=True, on_gpu=True)
+    assert "none replays" in only(diagnose_run(evidence, host_bound(**A100).steps()), "host-bound").fix

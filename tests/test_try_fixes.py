@@ -106,10 +106,12 @@ def test_nothing_advises_skipping_dynamos_guards():
     assert "skip_guard" not in cli("explain", "guard-overhead").stdout
 
 
-def test_a_fix_that_shortens_the_kernels_is_predicted_below_their_floor():
-    predicted = Prediction(change="autocast", step_us=60, range_us=(50, 70), gain_us=40, advice="")
-    run = Run(name="eager", timing=Timing(median_us=100, ci_us=(99, 101)), floor_us=98, predictions=[predicted])
+@pytest.mark.parametrize(("fixes", "predicted_us"), [(("autocast",), 60), (("autocast", "tf32"), None)])
+def test_a_fix_that_shortens_the_kernels_is_predicted_below_their_floor_but_two_are_not_added_up(fixes, predicted_us):
+    predictions = [Prediction(change=fix, step_us=60, range_us=(50, 70), gain_us=40, advice="") for fix in fixes]
+    timing = Timing(median_us=100, ci_us=(99, 101))
+    run = Run(name="eager", on_gpu=True, timing=timing, floor_us=98, predictions=predictions)
     times = {"baseline_us": 100, "candidate_us": 55, "delta_us": -45, "speedup": 100 / 55}
     trial = Trial(change="autocast", run="eager")
-    _judge(trial, ("autocast",), run, Run(name="x"), Comparison(baseline="", candidate="", verdict="faster", **times))
-    assert trial.predicted_us == pytest.approx(60)
+    _judge(trial, fixes, run, Run(name="x"), Comparison(baseline="", candidate="", verdict="faster", **times))
+    assert trial.predicted_us == pytest.approx(predicted_us)

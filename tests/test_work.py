@@ -257,3 +257,14 @@ def test_a_tf32_convolution_is_not_called_float32_for_its_transposes():
         trace.step(step, at, 1000).host("aten::convolution", at, 10, **shapes)
         trace.kernel(at + 1, at + 5, 600, "nchwToNhwcKernel").kernel(at + 4, at + 605, 390, "xmma_fprop_tf32f32")
     assert "run in TF32 for 990 µs" in only(trace.run(), "float32-compute").message
+
+
+def test_one_short_tf32_kernel_does_not_make_float32_products_tf32():
+    run = steps_of(product(FLOAT, length=950, kernel="gemv"), ("x", {}, "xmma_fprop_tf32f32", 20)).run()
+    assert "run in float32 for 950 µs" in only(run, "float32-compute").message
+
+
+def test_an_odd_number_of_rows_does_not_make_a_product_misaligned():
+    linear = ("aten::mm", shaped([[577, 1024], [1024, 4096]]), "nvjet_tst_128x128", 970)
+    attention = ("aten::bmm", shaped([[16, 577, 64], [16, 64, 577]]), "cutlass_bf16_align1", 30)
+    assert "misaligned-matmul" not in codes(steps_of(linear, attention).run())

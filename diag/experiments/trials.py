@@ -84,6 +84,17 @@ class _Trier:
         return trials
 
 
+def _predicted_share(run: Run, fixes: tuple[str, ...]) -> float | None:
+    """Of the step. Gains on the host add up until the floor. Gains in the kernels overlap by an unknown amount."""
+    gains = [predicted_gains_us(run, name) for name in fixes]
+    if not all(gains):
+        return None
+    now_us, floor_us, each_us = run.time_us() or 1, run.floor_us or 0, [us for own in gains for us in own]
+    if now_us - max(each_us) < floor_us and run.on_gpu:
+        return 1 - max(each_us) / now_us if len(fixes) == 1 else None
+    return max(now_us - sum(each_us), floor_us) / now_us
+
+
 def _judge(trial: Trial, fixes: tuple[str, ...], run: Run, tried: Run, comparison: Comparison | None) -> None:
     trial.error = tried.error
     if comparison is None or tried.status != "ok":
@@ -91,12 +102,8 @@ def _judge(trial: Trial, fixes: tuple[str, ...], run: Run, tried: Run, compariso
         return
     trial.measured_us, trial.baseline_us = comparison.candidate_us, comparison.baseline_us
     trial.verdict = comparison.verdict
-    gains = [predicted_gains_us(run, name) for name in fixes]
-    if all(gains):
-        now_us, each_us = run.time_us() or 1, [gain_us for own in gains for gain_us in own]
-        # Gains overlap, so their sum stops at the floor. A fix that shortens the kernels goes below it by itself.
-        least_us = min(run.floor_us or 0, now_us - max(each_us))
-        trial.predicted_us = max(now_us - sum(each_us), least_us) / now_us * comparison.baseline_us
+    if (left := _predicted_share(run, fixes)) is not None:
+        trial.predicted_us = left * comparison.baseline_us
     if tried.outputs and tried.outputs.status in ("match", "mismatch"):
         trial.outputs_match, trial.relative_error = tried.outputs.status == "match", tried.outputs.relative_error
     targeted = {code for name in fixes for code in trials_of(name)} & {finding.code for finding in run.findings}

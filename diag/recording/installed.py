@@ -4,11 +4,13 @@ import csv
 import importlib.metadata
 import os
 import re
-import sys
 from contextlib import suppress
 from functools import cache
+from itertools import islice
+from pathlib import Path
 
 _USUAL_FOLDER = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_MOST_NAMESPACES = 2  # as in google/cloud/storage; the folders further up may be slow to list
 
 
 def installed_as(path: str) -> str | None:
@@ -16,10 +18,11 @@ def installed_as(path: str) -> str | None:
     if _USUAL_FOLDER.search(path):
         return _USUAL_FOLDER.split(path)[-1]
     # `pip install --target` puts libraries in any folder, even beside the user's own files.
-    for folder in [os.path.realpath(entry) for entry in sys.path if isinstance(entry, str)]:
-        name = path.removeprefix(folder + os.sep)
-        if name != path and name.replace(os.sep, "/") in _files_installed_in(folder):
-            return name
+    outside_packages = (folder for folder in Path(path).parents if not os.path.exists(folder / "__init__.py"))
+    for folder in islice(outside_packages, _MOST_NAMESPACES + 1):
+        name = Path(path).relative_to(folder)
+        if name.as_posix() in _files_installed_in(str(folder)):
+            return str(name)
     return None
 
 

@@ -11,6 +11,7 @@ from diag.units import count, duration, listed
 
 _MAX_CALLERS = 3
 _NEGLIGIBLE_US = 0.05
+_MAY_GAIN = 0.9  # of the step; with a range that reaches below this, a gain cannot be ruled out
 _COUNTED_BY_LINE = ("slow-line", "hot-spot")
 
 
@@ -67,8 +68,10 @@ def _expected(run: Run, finding: Finding) -> str:
     if prediction and prediction.is_worthwhile():
         how = "with CUDA graphs" if prediction.change.startswith("cuda-graphs") else "after the fix"
         return f"Expected: {expected_step(run, prediction, how)}."
+    if prediction and prediction.range_us[0] < _MAY_GAIN * (run.time_us() or 0):
+        return f"Expected: probably no gain, but at best {duration(prediction.range_us[0])} {per_step(run)}."
     if prediction and finding.impact_us() > 2 * SAME_WITHIN * (run.time_us() or 0):
-        return "Expected: no gain for now, because something else would still limit the step."
+        return "Expected: no gain for now, because something else would limit the step."
     if prediction:
         return "Expected: a gain that is too small to measure."
     if finding.is_occasional():

@@ -144,4 +144,4 @@ def _tier(run: Run, finding: Finding) -> int:
         return 1
     rule = CATALOGUE.get(finding.code)
     may_be_large = not finding.impact_us() and not (rule and rule.family == FAMILIES["kernels"])
-    return 0 if finding.grows or may_be_large or share_of_step(run, finding) > MAIN_CAUSE_SHARE else 2
+    return 0 if finding.grows or may_be_large or is_main_cause(run, finding) else 2

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import diag
-from tests.support.handmade import host_bound, only
-from tests.support.running import SAMPLES, cli, cli_json, write
+from tests.support.handmade import codes, host_bound, only
+from tests.support.running import FAULTS, SAMPLES, cli, cli_json, write
 
 pytestmark = pytest.mark.simulator
 ASKS_FOR_CUDA = """
@@ -203,3 +203,8 @@ def test_the_users_files_stay_as_they_were(command, tmp_path, monkeypatch):
     assert "best.pt, model.safetensors, train.log" in note
     written = Path(note.partition("which went to ")[2].partition(" instead")[0])
     assert (written / tmp_path.relative_to("/") / "train.log").read_text() == "realsimulated\n"
+
+
+def test_the_graph_managers_own_sync_is_not_the_users():
+    (run,) = diag.check(FAULTS / "pending_backward.py", simulate="a100").runs
+    assert codes(run) == ["cudagraph-pending-backward"]

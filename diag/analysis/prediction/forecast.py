@@ -103,9 +103,11 @@ def forecast(steps: Steps, recorded: Steps, run: Run, remedies: list[Remedy]) ->
 
 def _with_less_device_work(remedy: Remedy, steps: Steps, shorter: ShorterKernels | None, now_us: float) -> Prediction:
     assert remedy.saves_us
-    gains_us = shorter.gains_us(remedy.saves_us) if shorter and not remedy.frees_host else remedy.saves_us
-    high_us, low_us = (now_us * max(1 - gain_us / steps.wall_us, 0.0) for gain_us in gains_us)
-    then_us = (low_us + high_us) / 2
+    least_us, most_us = remedy.saves_us
+    gains_us = (least_us, (least_us + most_us) / 2, most_us)
+    if shorter and not remedy.frees_host:
+        gains_us = shorter.gains_us(remedy.saves_us)
+    high_us, then_us, low_us = (now_us * max(1 - gain_us / steps.wall_us, 0.0) for gain_us in gains_us)
     return _prediction(remedy, now_us, then_us, low_us * (1 - SAME_WITHIN), high_us * (1 + SAME_WITHIN))
 
 

@@ -24,6 +24,7 @@ _BISECTIONS = 7
 class ShorterKernels:
     slowest_host: Program
     fastest_host: Program
+    is_timed: bool
 
     @classmethod
     def of(cls, recorded: Steps, timed_us: float | None) -> "ShorterKernels | None":
@@ -35,14 +36,19 @@ class ShorterKernels:
         program = program.without(blocked & Intervals.of(view.ops.start, view.ops.end))
         most, least = 1.0, USUAL_OWN_SHARE
         if timed_us is not None:
-            # Where the kernels hide the host, a whole range of shares gives the timed step.
-            most = _share_that_gives(program, timed_us * (1 + _MATCHES_WITHIN))
-            least = min(max(_share_that_gives(program, timed_us * (1 - _MATCHES_WITHIN)), least), most)
-        return cls(_with_host_share(program, most), _with_host_share(program, least))
+            # The profiler also widens the gaps inside a CUDA graph, which no faster host makes up for.
+            step_us = max(timed_us, _with_host_share(program, LEAST_OWN_SHARE).step_us())
+            # Where the kernels hide the host, a whole range of shares gives that step.
+            most = _share_that_gives(program, step_us * (1 + _MATCHES_WITHIN))
+            least = min(max(_share_that_gives(program, step_us * (1 - _MATCHES_WITHIN)), least), most)
+        return cls(_with_host_share(program, most), _with_host_share(program, least), timed_us is not None)
 
-    def gains_us(self, saves_us: tuple[float, float]) -> tuple[float, float]:
-        """At least, and at most."""
-        return _gain_us(self.slowest_host, saves_us[0]), _gain_us(self.fastest_host, saves_us[1])
+    def gains_us(self, saves_us: tuple[float, float]) -> tuple[float, float, float]:
+        """At least, probably, and at most."""
+        least_us, most_us = _gain_us(self.slowest_host, saves_us[0]), _gain_us(self.fastest_host, saves_us[1])
+        # Where only a traced step is known, the prediction is of a traced step too, like those that it is ranked with.
+        best_us = most_us if self.is_timed else _gain_us(self.slowest_host, saves_us[1])
+        return least_us, (least_us + best_us) / 2, most_us
 
 
 def _with_host_share(program: Program, share: float) -> Program:

@@ -1,5 +1,6 @@
 import numpy as np
 
+from diag.analysis.breakdown.operators.calls import Alike
 from diag.analysis.prediction.forecast import Remedy
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
@@ -41,13 +42,14 @@ def find(data: RunData) -> Verdicts:
     device = steps.view.device
     if (device.compute_major or _FIRST_TENSOR_CORES) < _FIRST_TENSOR_CORES:
         return
-    by_name = data.kernels_named(names.FLOAT32_PRODUCT)
-    spent_us, at = max(by_name, _by_dtype(data), key=lambda pair: pair[0])
+    spent_us, at = max(data.kernels_named(names.FLOAT32_PRODUCT), _by_dtype(data), key=lambda pair: pair[0])
     yield Magnitude(spent_us)
     if spent_us <= FLOAT32_SHARE * steps.wall_us:
         return
-    # Among the products' own kernels, since a convolution's time also has its transposes and its bias.
-    peaks, is_tf32 = published_peaks(device.name), data.kernels_named(names.TF32_KERNEL)[0] > by_name[0] / 2
+    # An operator's time also has the kernels around its product, such as a convolution's transposes.
+    in_operators_us = sum(group.kernel_us for group in _float32_products(data) if group.uses_tf32)
+    is_tf32 = max(data.kernels_named(names.TF32_KERNEL)[0], in_operators_us) > spent_us / 2
+    peaks = published_peaks(device.name)
     now = peaks.get("tf32" if is_tf32 else "float32")
     most = peaks["float16"] / now if now else USUAL_PEAK_RATIO
     is_product = steps.view.timeline.names_where(names.FLOAT32_PRODUCT)[steps.view.ops.name] & (steps.op_step >= 0)
@@ -75,9 +77,12 @@ def spans(steps: Steps) -> Intervals:
     return steps.view.time_named(names.FLOAT32_PRODUCT)
 
 
+def _float32_products(data: RunData) -> list[Alike]:
+    return [group for group in data.calls.groups if group.cost and group.cost.is_product and group.dtype == "float32"]
+
+
 def _by_dtype(data: RunData) -> tuple[float, Location]:
-    groups = data.calls.groups
-    found = [group for group in groups if group.cost and group.cost.is_product and group.dtype == "float32"]
+    found = _float32_products(data)
     if not found:
         return 0.0, Location()
     return sum(group.kernel_us for group in found), data.costliest_line(np.concatenate([g.events for g in found]))

@@ -33,9 +33,10 @@ def find(data: RunData) -> Verdicts:
     groups = [group for group in data.calls.groups if _odd_size(group)]
     if groups:
         size = _odd_size(max(groups, key=lambda group: group.kernel_us))
-        # The weight's gradient has that dimension first, and reads it from a transposed tensor.
-        groups = [group for group in data.calls.groups if size in _sizes(group)]
-        spent_us = sum(group.kernel_us for group in groups)
+        groups = [group for group in groups if _odd_size(group) == size]
+        # As the first dimension it matters only in a transposed tensor, as in a weight's gradient. The kernel tells.
+        anywhere_us = sum(group.kernel_us for group in data.calls.groups if size in _sizes(group))
+        spent_us = max(sum(group.kernel_us for group in groups), min(spent_us, anywhere_us))
         at = data.costliest_line(np.concatenate([group.events for group in groups]))
         message = f"A dimension of {size} is not a multiple of {ALIGNMENT}, and its matrix products run"
         fix = f"Pad it from {size} to {_padded(size, BEST_ALIGNMENT)}, or at least to {_padded(size, ALIGNMENT)}."

@@ -35,10 +35,8 @@ def find(data: RunData) -> Verdicts:
     spent_us, at = data.kernels_named(names.FP32_MATMUL)
     if spent_us <= TF32_SHARE * steps.wall_us or "AMD" in (steps.view.device.name or ""):
         return
-    peaks = published_peaks(steps.view.device.name)
-    peak_ratio = peaks["tf32"] / peaks["float32"] if "tf32" in peaks else USUAL_PEAK_RATIO
-    # On a GeForce card the two peaks are equal, but a plain kernel may be further from its peak.
-    least, most = sorted((LEAST_SPEEDUP, peak_ratio))
+    # Even where the two peaks are equal, a plain kernel may be further from its peak.
+    least, most = sorted((LEAST_SPEEDUP, _peak_ratio(steps.view.device.name or "")))
     saves_us = (spent_us * (1 - 1 / least), spent_us * (1 - 1 / most))
     assumes = f"These kernels become from {least:.1f} to {most:.1f} times as fast."
     yield Remedy("tf32", "Turn TF32 on", assumes, saves_us=saves_us)
@@ -54,3 +52,11 @@ def find(data: RunData) -> Verdicts:
 
 def spans(steps: Steps) -> Intervals:
     return steps.view.time_named(names.FP32_MATMUL)
+
+
+def _peak_ratio(device_name: str) -> float:
+    """Of TF32 to float32."""
+    peaks = published_peaks(device_name)
+    if "tf32" in peaks:
+        return peaks["tf32"] / peaks["float32"]
+    return 1.0 if "GeForce" in device_name else USUAL_PEAK_RATIO

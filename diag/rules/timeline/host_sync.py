@@ -94,6 +94,8 @@ def _counted(data: RunData) -> Verdicts:
     if not (data.stacks or data.traced):
         raise Blind(NOTHING_TIMED)
     waits = [transfer for transfer in data.run.transfers if transfer.blocks]
+    if data.evidence.graphs.asked_for_graphs:  # torch's graph manager synchronises whenever it does not replay
+        waits = [transfer for transfer in waits if not (transfer.compiled and transfer.kind == "sync")]
     for file, line in dict.fromkeys((transfer.file, transfer.line) for transfer in waits):
         here = [transfer for transfer in waits if (transfer.file, transfer.line) == (file, line)]
         operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))

@@ -90,7 +90,9 @@ def _general_fix(data: RunData) -> str | None:
     if view.ops.in_graph.any():
         return "Bring the rest of the step into its CUDA graphs, or raise the batch size."
     if view.is_cuda and data.evidence.graphs.asked_for_graphs:
-        return "CUDA graphs are on, but none replays. Fix the findings that say why, and measure again."
+        return (
+            "CUDA graphs are on, but none replays. Fix any cudagraph finding, or ask torch why: TORCH_LOGS=cudagraphs."
+        )
     is_compiled = len(view.events(Role.REGION, Role.GUARD)) > 0
     if is_compiled and data.step.kernel_us < TOO_LITTLE_WORK_US and data.step.kernels < TOO_FEW_KERNELS:
         return _TOO_LITTLE_WORK
