@@ -35,9 +35,10 @@ test-quick: bytecode
 test-cuda: $(CUDA_READY)
 	$(call on_simulator,$(CUDA_TORCH)) -n 2 -m 'gpu or simulator'
 
-# With the machine's own Python and torch, so that it needs no network. The tests check no speeds, so they may overlap.
+# With the machine's own Python and torch, so that it needs no network. Most tests check no times, so they may overlap.
 gpu-check:
-	$(PYTHON) -m pytest -m gpu tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 6")' 2>/dev/null)
+	$(PYTHON) -m pytest -m 'gpu and alone' tests/gpu
+	$(PYTHON) -m pytest -m 'gpu and not alone' tests/gpu $$($(PYTHON) -c 'import xdist; print("-n 6")' 2>/dev/null)
 
 # ONLY=reading,timing runs some of the groups.
 bench: $(READY) $(CUDA_READY) .venv-peer/.ready bytecode

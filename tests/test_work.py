@@ -117,6 +117,7 @@ def test_each_finding_has_a_cost_and_a_fix_and_is_silent_on_its_twin(code, fault
 
 def test_a_misaligned_dimension_is_named_with_its_padding():
     assert "from 50257 to 50304" in only(steps_of(product(n=50257)).run(), "misaligned-matmul").fix
+    assert only(steps_of(product(n=30522)).run(), "misaligned-matmul").fix == "Pad it from 30522 to 30528."
 
 
 def test_waiting_for_a_late_rank_is_told_from_transfer():

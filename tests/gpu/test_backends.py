@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 LLAMA = f"hf:{SAMPLES}/configs/llama"
 
 
+@pytest.mark.alone
 @pytest.mark.probes
 def test_eager_is_attributed_and_our_syncs_are_not_reported(out):
     (run,) = profile(MLP, "eager", out, sync="step")
@@ -21,7 +22,7 @@ def test_eager_is_attributed_and_our_syncs_are_not_reported(out):
     assert sum(run.step.parts().values()) + run.step.residual_us == pytest.approx(run.timing.median_us)
     assert not {"host-sync", "incomplete-trace"} & set(codes(run))
     assert (run.counts.syncs, run.transfers) == (0, [])
-    assert "cuda-graphs" in [prediction.change for prediction in run.predictions]
+    assert "cuda-graphs" in [prediction.change for prediction in run.predictions], run.prediction_note
 
 
 @pytest.mark.parametrize("task", ["forward", "train"])

@@ -57,6 +57,7 @@ def test_reading_an_overwritten_output_is_found_at_its_line(out):
     assert only(run, "cudagraph-output-overwritten").line == marked_line(FAULTS / "kept_output.py")
 
 
+@pytest.mark.alone
 def test_the_time_of_a_graph_that_never_replays_is_not_blamed_on_the_users_python(out):
     (run,) = profile(FAULTS / "pending_backward.py", "reduce-overhead", out)
     assert "slow-line" not in codes(run)

@@ -10,6 +10,7 @@ from tests.support.running import FAULTS, marked_line, write
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.alone
 def test_a_sync_at_the_end_of_a_step_has_its_line(out, monkeypatch):
     monkeypatch.setenv("DIAG_SIMULATOR_KERNEL_NS", "30000")  # so that there is something to wait for
     (run,) = profile(FAULTS / "host_sync.py", "eager", out)

@@ -17,6 +17,7 @@ from diag.trace.names import LAUNCH_ROLES
 # The share of the traced host time that is the program's own. docs/predictions.md has what was measured.
 USUAL_OWN_SHARE, LEAST_OWN_SHARE = 0.6, 0.25
 _MATCHES_WITHIN = 0.01
+_REPLAY_ERROR = 0.05  # and kernels do not take quite as long in the timed steps as in the traced ones
 _BISECTIONS = 7
 
 
@@ -37,10 +38,11 @@ class ShorterKernels:
         most, least = 1.0, USUAL_OWN_SHARE
         if timed_us is not None:
             # The profiler also widens the gaps inside a CUDA graph, which no faster host makes up for.
-            step_us = max(timed_us, _with_host_share(program, LEAST_OWN_SHARE).step_us())
-            # Where the kernels hide the host, a whole range of shares gives that step.
-            most = _share_that_gives(program, step_us * (1 + _MATCHES_WITHIN))
-            least = min(max(_share_that_gives(program, step_us * (1 - _MATCHES_WITHIN)), least), most)
+            device_us = _with_host_share(program, LEAST_OWN_SHARE).step_us()
+            most = _share_that_gives(program, max(timed_us, device_us) * (1 + _MATCHES_WITHIN))
+            # Where the device alone explains the timed step, that step does not show how much faster the host is.
+            is_hidden = timed_us < device_us * (1 + _REPLAY_ERROR)
+            least = min(least, most) if is_hidden else most
         return cls(_with_host_share(program, most), _with_host_share(program, least), timed_us is not None)
 
     def gains_us(self, saves_us: tuple[float, float]) -> tuple[float, float, float]:

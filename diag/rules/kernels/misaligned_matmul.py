@@ -39,7 +39,8 @@ def find(data: RunData) -> Verdicts:
         spent_us = max(sum(group.kernel_us for group in groups), min(spent_us, anywhere_us))
         at = data.costliest_line(np.concatenate([group.events for group in groups]))
         message = f"A dimension of {size} is not a multiple of {ALIGNMENT}, and its matrix products run"
-        fix = f"Pad it from {size} to {_padded(size, BEST_ALIGNMENT)}, or at least to {_padded(size, ALIGNMENT)}."
+        best, least = _padded(size, BEST_ALIGNMENT), _padded(size, ALIGNMENT)
+        fix = f"Pad it from {size} to {best}{f', or at least to {least}' if least < best else ''}."
     yield Magnitude(spent_us)
     if spent_us > MISALIGNED_SHARE * steps.wall_us:
         yield Remedy("padding", "Pad the dimension", saves_us=(LEAST_GAIN * spent_us, MOST_GAIN * spent_us))
