@@ -178,7 +178,13 @@ def float32_products(length, median_us=None, backend=None):
 @pytest.mark.parametrize(
     ("length", "median_us", "best_us"),
     [(80, 800, 600), (80, 825, 625), (80, 950, 950), (80, None, 800), (30, None, 1000)],
-    ids=["the kernels limit it", "within the error of the replay", "the host limits it", "either may limit it", "no host is fast enough"],
+    ids=[
+        "the kernels limit it",
+        "within the error of the replay",
+        "the host limits it",
+        "either may limit it",
+        "no host is fast enough",
+    ],
 )
 def test_shorter_kernels_gain_what_the_host_allows_without_the_profiler(length, median_us, best_us):
     found = only(float32_products(length, median_us), "tf32-off").prediction
