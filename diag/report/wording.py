@@ -4,7 +4,9 @@ import os
 
 from diag.report.blocks import Cell
 from diag.results import NOISE, Caller, Cause, Comparison, Finding, Gap, Prediction, Results, Run, Transfer
+from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
+from diag.rules.rule import Role
 from diag.units import duration, kernel_label, listed
 
 PART_WORDS = {
@@ -74,7 +76,7 @@ def limit_of(run: Run) -> str:
     if not (step and step.wall_us and run.bound):
         return ""
     # Host and launch time can outweigh the kernels together, although neither does alone.
-    symptom = next((found for found in run.findings if found.code in ("host-bound", "launch-bound")), None)
+    symptom = next((found for found in run.findings if role_of(found) == Role.SYMPTOM), None)
     if run.bound in ("host", "launch") or (symptom and run.bound == "kernel"):
         is_launch = run.bound == "launch" or (run.bound == "kernel" and run.has("launch-bound"))
         what = "launch latency" if is_launch else "host code"

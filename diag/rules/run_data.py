@@ -18,7 +18,7 @@ from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Evidence, HostLog, Location, Signal, SignalKind
 from diag.results import Finding, Run, Step
 from diag.rules.rule import Blind, Rule
-from diag.trace.timeline import Ints
+from diag.trace.timeline import Ints, Mask
 
 NOTHING_TIMED = "no step was timed and traced"
 T = TypeVar("T")
@@ -125,11 +125,18 @@ class RunData:
 
     def kernels_named(self, pattern: re.Pattern[str]) -> tuple[float, Location]:
         """The time of an accelerator's kernels with such names, and the line that launches most of that."""
-        steps = self.steps
-        rows = steps.view.timeline.names_where(pattern)[steps.view.ops.name] & (steps.op_step >= 0)
+        steps, rows = self.steps, self._ops_named(pattern)
         ops = steps.view.ops.take(rows)
         at = self.heaviest_line(self.tree.op_node[rows], ops.end - ops.start) if len(ops) else Location()
         return steps.device_us(Intervals.of(ops.start, ops.end)), at
+
+    def count_kernels(self, pattern: re.Pattern[str]) -> float:
+        """How many with such names a step has."""
+        return self.steps.per_step(self._ops_named(pattern).sum())
+
+    def _ops_named(self, pattern: re.Pattern[str]) -> Mask:
+        view = self.steps.view
+        return view.timeline.names_where(pattern)[view.ops.name] & (self.steps.op_step >= 0)
 
     def by_line(self, events: Ints) -> dict[Location, Ints]:
         groups = defaultdict(list)

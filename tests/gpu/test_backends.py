@@ -1,13 +1,13 @@
 """Each backend on a CUDA device, through its own worker."""
 
-import subprocess
+from unittest.mock import ANY
 
 import pytest
 
 import diag
 from tests.gpu.helpers import MLP, assert_outputs_match, needs_real_kernels, profile
 from tests.support.handmade import codes
-from tests.support.running import DIAG, SAMPLES, missing, write
+from tests.support.running import SAMPLES, cli, missing, write
 from tests.support.simulated import ON_SIMULATOR
 
 pytestmark = pytest.mark.gpu
@@ -89,8 +89,7 @@ def test_generate_with_a_static_cache_replays_its_decoding(out):
 
 @needs_real_kernels
 def test_nsys_records_the_kernels_inside_graphs(out, nsys):
-    arguments = ["nsys", MLP, "--backends", "cudagraph", "--out", out]
-    done = subprocess.run([*DIAG, *arguments], capture_output=True, text=True, timeout=800)
+    done = cli("nsys", MLP, "--backends", "cudagraph", "--out", out, status=ANY)
     if "QdstrmImporter" in done.stdout:
         missing("this nsys has no working importer, so it writes no report")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -52,8 +52,8 @@ def find(data: RunData) -> Verdicts:
     peaks = published_peaks(device.name)
     now = peaks.get("tf32" if is_tf32 else "float32")
     most = peaks["float16"] / now if now else USUAL_PEAK_RATIO
-    is_product = steps.view.timeline.names_where(names.FLOAT32_PRODUCT)[steps.view.ops.name] & (steps.op_step >= 0)
-    least_us = max(spent_us * (1 - 1 / min(LEAST_SPEEDUP, most)) - CASTS_US * steps.per_step(is_product.sum()), 0)
+    casts_us = CASTS_US * data.count_kernels(names.FLOAT32_PRODUCT)
+    least_us = max(spent_us * (1 - 1 / min(LEAST_SPEEDUP, most)) - casts_us, 0)
     # Half the bytes also speed up the kernels around the products.
     most_us = spent_us * (1 - 1 / most) + max(data.step.kernel_us - spent_us, 0) / 2
     assumes = (

@@ -29,9 +29,7 @@ def find(data: RunData) -> Verdicts:
         raise Blind("the trace does not say which GPU it ran on")
     if steps.view.device.compute_major < _FIRST_TF32_MAJOR:
         return
-    ops = steps.view.ops
-    plain = steps.view.timeline.names_where(names.FP32_MATMUL)[ops.name]
-    yield Magnitude(steps.per_step((plain & (steps.op_step >= 0)).sum()))
+    yield Magnitude(data.count_kernels(names.FP32_MATMUL))
     spent_us, at = data.kernels_named(names.FP32_MATMUL)
     if spent_us <= TF32_SHARE * steps.wall_us or "AMD" in (steps.view.device.name or ""):
         return
