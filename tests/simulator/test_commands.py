@@ -208,3 +208,17 @@ def test_the_users_files_stay_as_they_were(command, tmp_path, monkeypatch):
 def test_the_graph_managers_own_sync_is_not_the_users():
     (run,) = diag.check(FAULTS / "pending_backward.py", simulate="a100").runs
     assert codes(run) == ["cudagraph-pending-backward"]
+
+
+@pytest.mark.parametrize("waits_for", ["torch.cuda", "torch.cuda.current_stream()"])
+def test_the_users_own_sync_in_compiled_code_is_found(waits_for):
+    code = f"""
+        import torch
+        def model(x):
+            x = x.sin()
+            {waits_for}.synchronize()
+            return x.cos()
+        inputs = torch.ones(8, 8)
+    """
+    (run,) = diag.check(write("waits.py", code), simulate="a100").runs
+    assert only(run, "host-sync").line == 5

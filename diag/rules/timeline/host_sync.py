@@ -11,7 +11,7 @@ from diag.analysis.prediction.forecast import Remedy
 from diag.analysis.steps.typical import Steps
 from diag.analysis.timeline.intervals import Intervals
 from diag.evidence import Location
-from diag.results import Finding
+from diag.results import Finding, Transfer
 from diag.rules import needs
 from diag.rules.rule import Blind, Effect, Magnitude, Rule, Verdicts
 from diag.rules.run_data import NOTHING_TIMED, RunData
@@ -93,9 +93,7 @@ def _counted(data: RunData) -> Verdicts:
     """Without kernel times a sync has no cost, so each is reported."""
     if not (data.stacks or data.traced):
         raise Blind(NOTHING_TIMED)
-    waits = [transfer for transfer in data.run.transfers if transfer.blocks]
-    if data.evidence.graphs.asked_for_graphs:  # torch's graph manager synchronises whenever it does not replay
-        waits = [transfer for transfer in waits if not (transfer.compiled and transfer.kind == "sync")]
+    waits = [transfer for transfer in data.run.transfers if transfer.blocks and not _is_graph_managers(data, transfer)]
     for file, line in dict.fromkeys((transfer.file, transfer.line) for transfer in waits):
         here = [transfer for transfer in waits if (transfer.file, transfer.line) == (file, line)]
         operators = ", ".join(dict.fromkeys(transfer.operator for transfer in here))
@@ -108,6 +106,12 @@ def _counted(data: RunData) -> Verdicts:
             per_step=sum(transfer.per_step for transfer in here),
             fix=_COPY_FIX if only_copies else _fix_for(data.eager or data.stacks, at),
         )
+
+
+def _is_graph_managers(data: RunData, wait: Transfer) -> bool:
+    """torch synchronises the device whenever it warms up or records a CUDA graph."""
+    steady = {kind for region in data.evidence.graphs.graph_calls for kind in region.steady_calls}
+    return bool(steady & {"warm-up", "recording"} and wait.compiled and names.DEVICE_SYNC.search(wait.operator))
 
 
 def _predicted(data: RunData, stacks: Steps, in_libraries_layers: bool = True) -> Iterator[Finding]:
