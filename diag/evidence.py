@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from diag.results import Caller, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
+from diag.results import Caller, CompiledFunction, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
 
 FOLDER_FORMAT = 2  # of the raw evidence; the results have a version of their own
 
@@ -69,6 +69,7 @@ class Probe(str, Enum):
     GRAPH_CAPTURES = "the capture of CUDA graphs"
     STACK_SAMPLES = "where long steps spend their time"
     BUDGET = "how much the profiler has recorded"
+    START_UP = "what start-up consists of"
 
 
 class Phase(str, Enum):
@@ -273,6 +274,24 @@ class CompilerLog(Struct, kw_only=True):
     fused_kernels: dict[str, FusedKernel] = {}
 
 
+class RepeatedBlock(Struct, kw_only=True):
+    """Sibling layers of one class, in a model that is compiled as a whole."""
+
+    type: str
+    count: int
+    container: str  # its path in the model
+    share: float  # of the model's parameters
+
+
+class StartUpLog(Struct, kw_only=True):
+    total_us: float = 0.0
+    stages_us: dict[str, float] = {}
+    first_call_stages_us: dict[str, float] = {}  # where diag makes that call itself
+    functions: list[CompiledFunction] = []
+    repeated_block: RepeatedBlock | None = None
+    cache_is_temporary: bool = False  # the compile cache is in the machine's folder for temporary files
+
+
 class GraphLog(Struct, kw_only=True):
     graph_calls: list[GraphCalls] = []
     observed_steps: int = 0
@@ -322,6 +341,8 @@ class Evidence(Struct, kw_only=True):
     hardware: HardwareLog = field(default_factory=HardwareLog)
     code: CodeLog = field(default_factory=CodeLog)
     host_log: HostLog | None = None
+    start_up: StartUpLog | None = None
+    serves: bool = False  # the steps are a server's, with idle time between them and on any thread
     probes: list[Probe] = []  # those that ran
     blind_probes: dict[Probe, str] = {}  # each with the reason
     repairs: list[str] = []

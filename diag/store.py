@@ -23,6 +23,8 @@ from diag.upgrades import evidence_from, timeline_from, upgrade_results
 RESULTS = "results.json"
 MANIFEST = "run.json"
 EVIDENCE = "evidence.json"
+CLOCK = "clock.json"
+STANDSTILL = "standstill.json"
 TIMELINES = "timelines.json"
 REPORT_PAGE = "report.html"
 REPORT_MARKDOWN = "report.md"

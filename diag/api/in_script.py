@@ -1,27 +1,20 @@
-"""Diagnosing somebody's own loop: from inside with capture(), or from outside with run_script()."""
+"""Diagnosing somebody's own loop from inside, with capture()."""
 
 import atexit
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diag import store
-from diag.api.saving import make_way_for_a_retry
 from diag.diagnose.across_runs import new_results
 from diag.diagnose.folder import diagnose_evidence, diagnose_folder, diagnose_unsaved
+from diag.diagnose.whole_job import add_hang, standstills_in
 from diag.errors import DiagError
 from diag.evidence import Evidence, Manifest
-from diag.gpus import parse_gpus
 from diag.privacy import keep_private
-from diag.processes import describe_exit
-from diag.recording.isolation.private_files import PrivateFiles
 from diag.recording.launchers import rank_and_world
-from diag.recording.options import check_syntax
-from diag.recording.parent.script_process import python_command, run_to_its_end, script_environment
-from diag.recording.plan import ScriptSettings, StepPlan, claim_evidence_folder
-from diag.recording.simulator.environment import compiler_caches, prepare_simulator
+from diag.recording.plan import StepPlan, claim_evidence_folder
 from diag.report.publish import publish
 from diag.results import Results
 from diag.store import PathLike
@@ -52,7 +45,8 @@ class Capture:
         folder, self._evidence_folder = claim_evidence_folder(Path(self._out) if self._out else None, script)
         self._folder = folder.resolve()
         keep_private(sys.argv[1:])
-        self._run = ScriptRun(self._evidence_folder, self._plan, script, is_from_start=False)
+        self._run = ScriptRun(self._plan, new_evidence(script), is_from_start=False)
+        self._run.save_in(self._evidence_folder)
         return self
 
     def step(self) -> None:
@@ -95,7 +89,7 @@ class Capture:
             raise DiagError("The results are ready only after the `with` block.")
         if self._results is None:
             try:
-                self._results = _conclude(self._folder, self._evidence_folder)
+                self._results = conclude(self._folder, self._evidence_folder)
             except DiagError as unreadable:  # the run folder may have gone
                 manifest = store.new_manifest("run", self._evidence.name)
                 self._results = diagnose_unsaved(manifest, [self._evidence], str(unreadable))
@@ -120,82 +114,25 @@ def capture(
     return Capture(out, StepPlan(warmup, timed, traced, max_events))
 
 
-def run_script(
-    target: str,
-    arguments: Sequence[str] = (),
-    *,
-    is_module: bool = False,
-    step: str | None = None,
-    plan: StepPlan | None = None,
-    stop: bool = False,
-    simulate: str | None = None,
-    out: PathLike | None = None,
-    output_to_stderr: bool = False,
-) -> Results:
-    if not is_module:
-        if not Path(target).is_file():
-            raise DiagError(f"{target} does not exist. For a module, use -m; for torchrun, see `diag run --help`.")
-        check_syntax(Path(target))
-    if simulate is not None:
-        parse_gpus(simulate)
-        prepare_simulator()
-    name = target if is_module else Path(target).name
-    folder, evidence_folder = claim_evidence_folder(Path(out) if out else None, target)
-    keep_private(arguments)
-    settings = ScriptSettings(str(evidence_folder), name, plan or StepPlan(), len(arguments), step, stop, simulate)
-    command, environment = python_command(target, arguments, is_module), script_environment(target, is_module, settings)
-    files = PrivateFiles(_shared(evidence_folder), folder if rank_and_world() else None) if simulate else None
-    try:
-        status, interrupted = run_to_its_end(
-            command, files.command([]) if files else [], environment, settings, output_to_stderr
-        )
-    finally:
-        where_writes_went = files and files.finish()
-
-    file, job = evidence_folder / store.EVIDENCE, rank_and_world()
-    evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0], status="failed")
-    evidence = store.load(file, Evidence) if file.exists() else evidence
-    if status and not interrupted:
-        kept = " What was captured before that is kept." if evidence.timing.rounds_us or evidence.tracing.trace else ""
-        evidence.status, evidence.error = "failed", f"The script {describe_exit(status)}.{kept}"
-    elif not file.exists():
-        evidence.error = "The script never imported torch, or exited before diag could save its measurements."
-    evidence.notes += [where_writes_went] if where_writes_went else []
-    manifest = store.new_manifest("run", target)
-    try:
-        is_kept = (folder / store.MANIFEST).exists()
-        manifest = store.load(folder / store.MANIFEST, Manifest) if is_kept else manifest
-        manifest.script_status, manifest.interrupted = status, interrupted
-        store.save(file, evidence)
-        if job is None or not is_kept:
-            store.save(folder / store.MANIFEST, manifest)
-    except DiagError as error:
-        results = diagnose_unsaved(manifest, [evidence], str(error))
-    else:
-        results = _conclude(folder, evidence_folder)
-    results.script_status, results.interrupted = status, interrupted
-    if results.unsaved and job is None:
-        make_way_for_a_retry(results, folder)
-    return results
+def new_evidence(name: str) -> Evidence:
+    job = rank_and_world()
+    return Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
 
 
-def _shared(evidence_folder: Path) -> list[Path]:
-    """The folders that a simulated script really writes to. The ranks of one machine have one view between them."""
-    return [evidence_folder.parent if rank_and_world() else evidence_folder, compiler_caches()]
-
-
-def _conclude(folder: Path, evidence_folder: Path) -> Results:
+def conclude(folder: Path, evidence_folder: Path) -> Results:
     """Of several ranks, each reports on itself, and whichever finds them all there writes the joint report."""
     job = rank_and_world()
     if job is None:
         return publish(diagnose_folder(folder), folder)
-    own = new_results(
-        "run",
-        store.load(folder / store.MANIFEST, Manifest).target,
-        [diagnose_evidence(evidence_folder, evidence_folder).run],
-    )
-    own.notes.append(f"This is one rank of {job[1]}. For a table of all ranks, run: diag analyze {folder}")
-    publish(own, evidence_folder)
+    own = publish(diagnose_rank(folder, evidence_folder, job[1]), evidence_folder)
     if len(list(folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.RESULTS}"))) == job[1]:
         publish(diagnose_folder(folder), folder)
+    return own
+
+
+def diagnose_rank(folder: Path, evidence_folder: Path, world: int) -> Results:
+    run = diagnose_evidence(evidence_folder, evidence_folder).run
+    add_hang({evidence_folder.name: run}, standstills_in(folder))
+    own = new_results("run", store.load(folder / store.MANIFEST, Manifest).target, [run])
+    own.notes.append(f"This is one rank of {world}. For a table of all ranks, run: diag analyze {folder}")
     return own

@@ -5,17 +5,31 @@ import sys
 import click
 
 from diag.cli import options, output
+from diag.errors import DiagError
 from diag.invocation import hide_last_arguments
-from diag.recording.plan import StepPlan
+from diag.recording.plan import MAX_TRACES, Following, StepPlan
+
+_IS_COMMAND = "diag.is_command"
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
+class _WithCommand(click.Command):
+    """click forgets the `--` that ends diag's options, and here it says that a program follows."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given, rest = list(args), super().parse_args(ctx, args)
+        own = given[: len(given) - len(ctx.params.get("arguments") or ()) - 1]
+        ctx.meta[_IS_COMMAND] = own[-1:] == ["--"]
+        return rest
+
+
+@click.command("run", cls=_WithCommand, context_settings={"allow_interspersed_args": False})
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option(
     "--step",
     metavar="WHAT",
     help="What marks a step: 'optimizer', 'module', or the name of a class or function.  [default: detected]",
 )
+@click.option("--server", is_flag=True, help="Each call of the --step function is a request.  [default: detected]")
 @click.option(
     "--warmup",
     type=options.POSITIVE,
@@ -48,6 +62,21 @@ from diag.recording.plan import StepPlan
     is_flag=True,
     help="End the script as soon as diag has measured it. The script's own clean-up and saving do not run.",
 )
+@click.option("--watch", is_flag=True, help="Trace again when the job slows down.")
+@click.option("--on-demand", is_flag=True, help="Only time the first steps. Trace for `diag trigger` and --watch.")
+@click.option(
+    "--max-traces",
+    type=click.IntRange(min=0),
+    default=MAX_TRACES,
+    metavar="N",
+    help=f"Maximum number of later traces in each process.  [default: {MAX_TRACES}]",
+)
+@click.option(
+    "--hang-after",
+    type=click.FloatRange(min=1, max=1e9),
+    metavar="SECONDS",
+    help="Look for a hang no sooner than this long after the last step.  [default: 30]",
+)
 @options.simulate_option
 @options.output_options
 @click.argument("script")
@@ -57,11 +86,16 @@ def command(
     arguments: tuple[str, ...],
     is_module: bool,
     step: str | None,
+    server: bool,
     warmup: int,
     timed: int,
     traced: int,
     max_events: int | None,
     stop: bool,
+    watch: bool,
+    on_demand: bool,
+    max_traces: int,
+    hang_after: float | None,
     simulate: str | None,
     as_json: bool,
     out: str | None,
@@ -69,21 +103,32 @@ def command(
 ) -> int:
     """Run SCRIPT as Python would, and diagnose its steps. diag's options come before SCRIPT.
 
+    After --, SCRIPT is any program. diag finds the model in whichever Python process and thread runs it.
+
     \b
-    With torchrun:  torchrun --nproc-per-node 8 -m diag run --out RUN train.py
-              then: diag analyze RUN
+    Examples:  diag run train.py --epochs 3
+               diag run --watch -- torchrun --nproc-per-node 8 train.py
+               diag run -- uvicorn app:app
     """
-    from diag.api.in_script import run_script
+    from diag.api.jobs import run_script
     from diag.recording.launchers import rank_and_world
 
+    if stop and (watch or on_demand):
+        raise DiagError("--stop ends the job after its first steps, so it leaves nothing for --watch or --on-demand.")
+    if server and step in (None, "optimizer", "module"):
+        raise DiagError("With --server, give --step the name of the function that handles one request.")
+    # `diag run -- train.py` still means a script.
+    is_command = click.get_current_context().meta[_IS_COMMAND] and not script.endswith(".py")
     hide_last_arguments(len(arguments))
     plan = StepPlan(warmup, timed, traced, max_events)
     results = run_script(
         script,
         arguments,
-        is_module=is_module,
+        form="module" if is_module else "command" if is_command else "script",
         step=step,
+        server=server,
         plan=plan,
+        following=Following(watch, on_demand, max_traces, hang_after),
         stop=stop,
         simulate=simulate,
         out=out,

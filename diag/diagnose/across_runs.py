@@ -103,7 +103,7 @@ def _judge_kernels(comparison: Comparison, baseline: Run, candidate: Run, same_c
     candidate.findings = ordered([*candidate.findings, *slower])
     comparison.new_findings = ordered([*comparison.new_findings, *slower])
     for run in (baseline, candidate):
-        _forget_blind_spot(run, slower_kernel.RULE.code)
+        forget_blind_spot(run, slower_kernel.RULE.code)
     if comparison.simulated:
         add_blind_spot(candidate.blind_spots, slower_kernel.RULE.code, NO_KERNEL_TIMES)
     elif not comparison.conclusive:
@@ -118,7 +118,7 @@ def add_straggler(ranks: list[RankWait]) -> None:
     code = straggler_rank.RULE.code
     add_waiting([rank.run for rank in ranks], [rank.calls for rank in ranks])
     for rank in ranks:
-        _forget_blind_spot(rank.run, code)
+        forget_blind_spot(rank.run, code)
         if slow_collective.is_only_waiting(rank.run):
             rank.run.findings = [finding for finding in rank.run.findings if finding.code != slow_collective.RULE.code]
     try:
@@ -142,7 +142,7 @@ def add_missing_ranks(runs: list[Run]) -> None:
         runs[0].caveats += note if runs[0].bound in ("communication", "unknown") else []  # it may be waiting for them
         return
     for run in runs:
-        _forget_blind_spot(run, code)
+        forget_blind_spot(run, code)
     if finding and measured:
         measured[0].findings = ordered([*measured[0].findings, finding])
 
@@ -154,7 +154,7 @@ def mark_unchecked_outputs(runs: list[Run]) -> None:
         add_blind_spot(checked[0].blind_spots, output_mismatch.RULE.code, NO_OTHER_RUNS)
 
 
-def _forget_blind_spot(run: Run, code: str) -> None:
+def forget_blind_spot(run: Run, code: str) -> None:
     for spot in run.blind_spots:
         spot.codes = [other for other in spot.codes if other != code]
     run.blind_spots = [spot for spot in run.blind_spots if spot.codes]

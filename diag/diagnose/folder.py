@@ -1,11 +1,13 @@
 """Diagnoses a run folder from its raw evidence, just after capture or years later."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from diag import store
+from diag.analysis.steps.threads import on_one_thread
 from diag.analysis.steps.typical import Steps
 from diag.analysis.steps.windows import StepChoice
 from diag.analysis.timeline.device_view import DeviceView, views
@@ -18,11 +20,15 @@ from diag.diagnose.across_runs import (
     new_results,
 )
 from diag.diagnose.run import diagnose_run
+from diag.diagnose.traces import make_names_distinct
+from diag.diagnose.whole_job import add_clock, add_hang, later_trace, standstills_in
 from diag.errors import DiagError
-from diag.evidence import Evidence, Manifest, TimingLog
+from diag.evidence import Evidence, Manifest, Phase, TimingLog
+from diag.job_evidence import ClockLog
 from diag.results import Results, Run
 from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.read import read_trace
+from diag.units import listed
 
 
 def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str | None = None) -> Results:
@@ -40,14 +46,35 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str |
     results.tried_fixes, results.trials = manifest.tried_fixes, manifest.trials
     results.recommendation = manifest.recommendation
     if not manifest.evidence_folders:
-        add_straggler(ranks)
-        add_missing_ranks(results.runs)
+        make_names_distinct(results.runs)
+        add_hang(
+            {each.name: rank.run for each, rank in zip(evidence_folders, ranks, strict=True)}, standstills_in(folder)
+        )
+        _leave_out_launchers(results)
+        add_straggler([rank for rank in ranks if rank.run.rank is not None])
+        add_missing_ranks([run for run in results.runs if run.rank is not None] or results.runs)
     elif measured := [run for run in results.runs if run.time_us()]:
         baseline, *candidates = measured
         if candidates and baseline is not results.runs[0]:
             results.notes.append(f"{results.runs[0].name} could not be timed, so {baseline.name} is the baseline.")
         compare_backends(results, baseline, candidates, manifest.interleaved)
     return results
+
+
+def _leave_out_launchers(results: Results) -> None:
+    """And helpers that called a model too few times to be timed, if any process has more to show."""
+    kept = [run for run in results.runs if run.time_us() or run.rank is not None or run.stacks]
+    kept = kept or [run for run in results.runs if run.whole_run]
+    if not kept:
+        return
+    left_out = [run for run in results.runs if not any(run is other for other in kept)]
+    results.runs, launchers = kept, [run for run in left_out if not run.whole_run]
+    results.warnings += [
+        run.error for run in launchers if run.error and results.script_status and not results.interrupted
+    ]
+    results.notes += [note for run in launchers for note in run.notes]
+    if brief := [run.name for run in left_out if run.whole_run]:
+        results.notes.append(f"These ran too few steps to be timed, and have no row: {listed(brief, 3)}.")
 
 
 def diagnose_unsaved(manifest: Manifest, evidence: list[Evidence], why: str) -> Results:
@@ -67,10 +94,47 @@ def diagnose_evidence(
     except DiagError as error:
         return RankWait(Run(name=evidence_folder.name, status="failed", error=str(error)), [])
     choice, evidence.hardware.stated_peaks = choice or StepChoice(), peaks or evidence.hardware.stated_peaks
+    first = _diagnose_recording(folder, evidence_folder, evidence, choice)
+    if not (evidence_folder / store.CLOCK).exists():
+        return first
+    try:
+        clock = store.load(evidence_folder / store.CLOCK, ClockLog)
+    except DiagError as error:
+        first.run.warnings.append(f"{error} This report covers only the first steps.")
+        return first
+    shown, later = first, []
+    for recording in clock.later:
+        own_folder = evidence_folder / store.slug(recording.folder)
+        with suppress(DiagError):  # it has saved nothing yet
+            own = store.load_evidence(own_folder)
+            found = _diagnose_recording(folder, own_folder, own, choice)
+            later.append(later_trace(recording, shown.run, found.run, own))
+            if found.run.step and not shown.run.step:
+                shown = _diagnose_recording(folder, own_folder, _with_first_steps(own, evidence), choice)
+                shown.run.notes.append(f"These figures are of the steps from step {recording.first_step:,} on.")
+    add_clock(shown.run, evidence, clock, later)
+    return shown
+
+
+def _with_first_steps(later: Evidence, first: Evidence) -> Evidence:
+    """Where the first steps were not traced, the first later trace stands in. Compiling was seen only early on."""
+    signals = [replace(each, phase=Phase.WARM_UP) for each in first.compiler.signals] + later.compiler.signals
+    return replace(
+        later,
+        status=first.status,
+        error=first.error,
+        start_up=first.start_up,
+        compiler=replace(first.compiler, signals=signals),
+        notes=list(dict.fromkeys(first.notes + later.notes)),
+    )
+
+
+def _diagnose_recording(folder: Path, evidence_folder: Path, evidence: Evidence, choice: StepChoice) -> RankWait:
     views_of, warnings = {}, []
     for file in filter(None, (evidence.tracing.trace, evidence.tracing.stacks, evidence.tracing.eager_stacks)):
         try:
-            views_of[file] = views(read_trace(evidence_folder / file))
+            timeline = read_trace(evidence_folder / file)
+            views_of[file] = views(on_one_thread(timeline) if evidence.serves else timeline)
         except DiagError as error:
             warnings.append(f"{error} This report lacks everything that needs that trace.")
     traced = views_of.get(evidence.tracing.trace or "")

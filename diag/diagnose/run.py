@@ -23,7 +23,7 @@ from diag.diagnose.step_kinds import add_kinds, of_kind, without_signals
 from diag.diagnose.views import add_timeline, add_views
 from diag.evidence import Evidence, TimingLog, TracingLog
 from diag.gpus import is_simulated
-from diag.results import CudaGraphs, GraphRegion, Run, Timing
+from diag.results import CudaGraphs, GraphRegion, Run, StartUp, Timing
 from diag.rules.accepting import accept_in
 from diag.rules.apply import apply_rules
 from diag.rules.catalogue import CATALOGUE
@@ -144,6 +144,7 @@ def _as_recorded(evidence: Evidence) -> Run:
         cycle=evidence.workload.cycle,
         rank=evidence.rank,
         timing=_timing(evidence),
+        start_up=_start_up(evidence),
         guards=evidence.compiler.guards,
         outputs=evidence.workload.outputs,
         peak_memory_bytes=evidence.memory_log.peak_memory_bytes,
@@ -154,6 +155,17 @@ def _as_recorded(evidence: Evidence) -> Run:
         repairs=list(evidence.repairs),
         warnings=[*evidence.warnings, *blind_probes],
         notes=list(evidence.notes),
+    )
+
+
+def _start_up(evidence: Evidence) -> StartUp | None:
+    if not (log := evidence.start_up):
+        return None
+    return StartUp(
+        total_us=log.total_us,
+        stages_us=log.stages_us,
+        first_call_stages_us=log.first_call_stages_us,
+        functions=log.functions,
     )
 
 

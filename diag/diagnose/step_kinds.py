@@ -17,6 +17,7 @@ def without_signals(evidence: Evidence) -> Evidence:
     return replace(
         evidence,
         host_log=None,
+        start_up=None,
         compiler=replace(evidence.compiler, signals=[]),
         graphs=replace(evidence.graphs, graph_calls=[], own=OwnGraphs()),
         workload=replace(evidence.workload, padded_batches=[], outputs=None, work_per_step={}),

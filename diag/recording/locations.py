@@ -19,9 +19,9 @@ from diag.evidence import Location
 from diag.privacy import quoted, redact
 from diag.recording.failures import first_error
 from diag.recording.installed import installed_as
-from diag.results import Caller
+from diag.results import Caller, Frame
 from diag.results.terms import IGNORE_COMMENT
-from diag.trace.names import TRANSPARENT_FILE
+from diag.trace.transparent import TRANSPARENT_FILE
 from diag.units import shorten
 
 Frames = list[tuple[str, int]]
@@ -42,6 +42,15 @@ def is_users(file: str) -> bool:
     if not file.endswith(".py") and not os.path.isfile(path):  # code that Thunder and FX make
         return False
     return not (path.startswith((_OURS, *_STANDARD)) or is_generated(path) or installed_as(path))
+
+
+def is_diags(file: str) -> bool:
+    return file.startswith((_OURS, TRANSPARENT_FILE))
+
+
+def is_standard(file: str) -> bool:
+    """Whether it is in Python's own library."""
+    return os.path.realpath(file).startswith(_STANDARD) and not installed_as(os.path.realpath(file))
 
 
 def is_generated(file: str) -> bool:
@@ -80,6 +89,16 @@ def locate(frames: Iterable[tuple[str, int]]) -> Location:
         return Location(library=library)
     (file, line), callers = own[0], tuple(Caller(*frame) for frame in own[1 : _MAX_CALLERS + 1])
     return Location(file=file, line=line, source=source_text(file, line), library=library, callers=callers)
+
+
+def as_frame(file: str, line: int, function: str) -> Frame:
+    """A library's file is named from its package on."""
+    shown = file if is_users(file) or is_diags(file) else installed_as(file) or file
+    return Frame(file=shown, line=line, function=function, is_users=is_users(file))
+
+
+def sources_of(frames: Iterable[Frame]) -> dict[str, str]:
+    return {f"{each.file}:{each.line}": source_text(each.file, each.line) or "" for each in frames if each.is_users}
 
 
 def function_name(code: CodeType) -> str:

@@ -2,20 +2,25 @@
 
 import hashlib
 import os
+import socket
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+
+import psutil
 
 from diag import store
 from diag.errors import DiagError
 from diag.recording.launchers import rank_and_world
 
 _RANKS_START_WITHIN_S = 2.0
-CUPTI_STAYS = (
-    "The profiler's CUDA hooks (CUPTI) stay attached until the script ends, and can slow a host-bound step by a third. "
-    "For a long job, use --stop, and then restart the job without diag."
-)
+SETTINGS_VARIABLE = "DIAG_RUN_SETTINGS"  # sitecustomize reads it
+RUNNING = ".running"  # in diag's own evidence folder, which processes on other machines can see
+MAX_PROCESSES = 32  # apart from ranks
+MAX_TRACES = 5  # after the first
+_RUNNING_STALE_S = 600
 
 
 @dataclass(frozen=True)
@@ -38,18 +43,67 @@ class StepPlan:
         """With one step for the profiler's start-up, and one for stacks."""
         return self.warmup + self.timed + self.traced + 2
 
+    def for_later(self) -> "StepPlan":
+        """The job is warm, and what is to be explained may not last."""
+        return replace(self, warmup=1, timed=min(self.timed, StepPlan.timed))
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    """The diag process that started the job."""
+
+    host: str
+    pid: int
+    started: int  # a process id may be used again
+
+    @classmethod
+    def of(cls, pid: int) -> "Supervisor":
+        return cls(socket.gethostname(), pid, round(psutil.Process(pid).create_time() - psutil.boot_time()))
+
+    def is_alive(self) -> bool:
+        with suppress(psutil.Error):
+            found = Supervisor.of(self.pid)
+            return found.host == self.host and abs(found.started - self.started) <= 1
+        return False
+
+
+@dataclass(frozen=True)
+class Following:
+    """What to do beyond the first steps."""
+
+    watch: bool = False
+    on_demand: bool = False
+    max_traces: int = MAX_TRACES
+    hang_after_s: float | None = None
+
 
 @dataclass(frozen=True)
 class ScriptSettings:
-    """What `diag run` tells the script's process."""
+    """What `diag run` tells each process of the job."""
 
     evidence_folder: str
+    supervisor: Supervisor
     name: str
+    is_command: bool
     plan: StepPlan
+    following: Following
     n_arguments: int
     step: str | None
+    server: bool
     stop: bool
     simulate: str | None
+
+    def is_job_running(self) -> bool:
+        """A process may inherit these settings and start after the job has ended, as one that it submits does."""
+        if self.supervisor.is_alive():
+            return True
+        with suppress(OSError):
+            return time.time() - Path(self.evidence_folder, RUNNING).stat().st_mtime < _RUNNING_STALE_S
+        return False
+
+    def has_steps(self) -> bool:
+        """Whether any process of the job has."""
+        return any(Path(self.evidence_folder).parent.glob(f"*/{store.CLOCK}"))
 
 
 def _job_mark() -> str:

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import signal
+import socket
 import sys
 import threading
 import time
@@ -18,7 +20,7 @@ _LOG_QUIET_S, _SAVE_QUIET_S = 0.3, 10.0  # what has not changed for this long is
 _LOG_GROWTH_BYTES = 2**16  # a file that grows by this much in a moment is no log
 # In the evidence folder:
 _STEPPING = ".stepping"  # until this rank has taken its last step
-_STOPPED = ".stopped"  # with the ids of the frozen workers
+_STOPPED = ".stopped"  # with the machine's name and the ids of the frozen workers
 _CLEANERS = ("resource_tracker", "torch_shm_manager")  # these free the workers' shared memory, and then end
 _CLEANING_S = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -27,8 +29,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 class Stopper:
     """In the script."""
 
-    def __init__(self, evidence_folder: Path) -> None:
-        self._folder = evidence_folder
+    def __init__(self, evidence_folder: Path, is_the_script: bool) -> None:
+        self._folder, self._is_the_script = evidence_folder, is_the_script
         self._lasting: Collection[str] | None = None
 
     def note_step(self) -> None:
@@ -38,8 +40,11 @@ class Stopper:
             with suppress(OSError):
                 (self._folder / _STEPPING).touch()
 
-    def end_this_process(self) -> NoReturn:
-        """Its workers are frozen first, so that none reacts to its end. diag then kills them."""
+    def end_the_job(self) -> NoReturn:
+        """Its workers are frozen first, so that none reacts to its end. diag then kills them.
+
+        Where a launcher would react to its end, it stays until diag has frozen and killed the whole job.
+        """
         try:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, AttributeError):
@@ -47,7 +52,11 @@ class Stopper:
             self._let_saves_finish()
             frozen = _freeze_descendants(psutil.Process())
             self._wait_for_other_ranks()
-            (self._folder / _STOPPED).write_text(" ".join(str(worker.pid) for worker in frozen))
+            (self._folder / _STOPPED).write_text(
+                " ".join([socket.gethostname(), *(str(worker.pid) for worker in frozen)])
+            )
+            if not self._is_the_script:
+                os.kill(os.getpid(), signal.SIGSTOP)
         finally:
             os._exit(0)
 
@@ -92,18 +101,25 @@ def adopt_orphans() -> set[psutil.Process]:
     return set(psutil.Process().children(recursive=True))
 
 
-def kill_what_is_left(evidence_folder: Path, strangers: Collection[psutil.Process]) -> None:
-    """In diag, after the script. One that ended by itself keeps whatever it left running."""
-    with suppress(OSError):
-        (evidence_folder / _STEPPING).unlink()
-    mark = evidence_folder / _STOPPED
-    if not mark.exists():
+def has_stopped(evidence_folder: Path) -> bool:
+    return (evidence_folder / _STOPPED).exists()
+
+
+def kill_what_is_left(evidence_folders: Collection[Path], strangers: Collection[psutil.Process]) -> None:
+    """In diag. A job that ended by itself keeps whatever it left running."""
+    for folder in evidence_folders:
+        with suppress(OSError):
+            (folder / _STEPPING).unlink()
+    marks = [folder / _STOPPED for folder in evidence_folders if has_stopped(folder)]
+    if not marks:
         return
     workers = _freeze_descendants(psutil.Process(), strangers)
-    for pid in mark.read_text().split():
-        with suppress(psutil.Error):
-            workers.add(psutil.Process(int(pid)))
-    mark.unlink()
+    for mark in marks:
+        host, *pids = mark.read_text().split() or [""]
+        for pid in pids if host == socket.gethostname() else ():
+            with suppress(psutil.Error):
+                workers.add(psutil.Process(int(pid)))
+        mark.unlink()
     for worker in workers:
         with suppress(psutil.Error):
             worker.kill()

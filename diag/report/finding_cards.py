@@ -51,6 +51,8 @@ def _facts(run: Run, finding: Finding) -> str:
         facts.append(f"costs {duration(finding.cost_us)}{' of host time' if run.simulated else ''} {per_step(run)}")
     elif finding.amortized_us:
         facts.append(f"adds {duration(finding.amortized_us)} to the mean step")
+    elif finding.once_us:
+        facts.append(f"costs {duration(finding.once_us)} at start-up")
     times = finding.per_step or 1
     if times <= 0.5:
         facts.append(f"happens once in {count(round(1 / times))} steps")
@@ -64,6 +66,8 @@ def _facts(run: Run, finding: Finding) -> str:
 def _expected(run: Run, finding: Finding) -> str:
     prediction = finding.prediction
     if run.time_us() is None or run.simulated or role_of(finding) == Role.REMARK or finding.follows_from:
+        return ""
+    if finding.once_us or finding.code == "hang":  # neither is about the time of a step
         return ""
     if prediction and prediction.is_worthwhile():
         how = "with CUDA graphs" if prediction.change.startswith("cuda-graphs") else "after the fix"

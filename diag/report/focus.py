@@ -90,6 +90,8 @@ def _main_run(results: Results) -> Run | None:
     measured = [run for run in runs if run.time_us() is not None]
     if best := backend_to_use(results):
         return best
+    if hung := next((run for run in runs if run.has("hang")), None):
+        return hung
     if straggler := next((run for run in measured if run.has("straggler-rank")), None):
         return straggler
     if results.comparisons:
@@ -140,6 +142,8 @@ def _tier(run: Run, finding: Finding) -> int:
     """A symptom is over half of the step, so it comes before the causes that are known to be small."""
     if finding.prediction and not finding.prediction.is_worthwhile():
         return 3
+    if finding.once_us:
+        return 2
     if role_of(finding) == Role.SYMPTOM:
         return 1
     rule = CATALOGUE.get(finding.code)

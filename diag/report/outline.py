@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 
 from diag.report.blocks import Block, Medium, Paragraph, Table
-from diag.report.sections import changes, details, findings, footer, overview, sweep
+from diag.report.sections import changes, details, findings, footer, job, overview, sweep
 from diag.report.summary import summary
 from diag.results import Results
 
 Section = Callable[[Results], Iterator[Block]]
 
 SECTIONS: list[tuple[Section, Medium]] = [
+    (job.stacks, Medium.ALL),
+    (job.whole_runs, Medium.ALL),
     (overview.split, Medium.ALL),
     (overview.differences, Medium.ALL),
     (changes.counts, Medium.ALL),
@@ -18,6 +20,7 @@ SECTIONS: list[tuple[Section, Medium]] = [
     (findings.predictions, Medium.ALL),
     (changes.kernels, Medium.SCREENS),
     (details.details, Medium.SCREENS),
+    (job.start_up, Medium.ALL),
     (overview.distributions, Medium.PAGE),
     (findings.blind_spots, Medium.ALL),
     (footer.footer, Medium.ALL),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from diag.gpus import BANDWIDTH
-from diag.results import Run
+from diag.results import Run, WholeRun
 from diag.units import count, duration, flops, size
 
 Point = tuple[float, float]
@@ -24,6 +24,20 @@ class Plot:
 
 def of_run(run: Run) -> list[Plot]:
     return [plot for plot in (_roofline(run), _memory(run), _steps(run)) if plot]
+
+
+def of_whole_run(whole: WholeRun, on_gpu: bool) -> list[Plot]:
+    """Pauses show in the mean, and not in the median."""
+    middles = [each.first_step + each.steps / 2 for each in whole.stretches]
+    curves = {"mean": [each.total_us / each.steps for each in whole.stretches]}
+    curves = curves if on_gpu else {"median": [each.typical_us for each in whole.stretches]} | curves
+    drawn = (
+        _series(
+            f"{name} time per step", "step", list(zip(middles, us, strict=True)), lambda x: count(round(x)), duration
+        )
+        for name, us in curves.items()
+    )
+    return [plot for plot in drawn if plot]
 
 
 def _series(
@@ -45,7 +59,7 @@ def _memory(run: Run) -> Plot | None:
 def _steps(run: Run) -> Plot | None:
     points = list(enumerate(run.samples_us()[:MAX_POINTS]))
     x_title = "timing round" if run.timing else "typical step"
-    return _series("time per step across the run", x_title, points, lambda x: count(round(x) + 1), duration)
+    return _series("time per step while diag measured", x_title, points, lambda x: count(round(x) + 1), duration)
 
 
 def _roofline(run: Run) -> Plot | None:

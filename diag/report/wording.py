@@ -3,7 +3,21 @@
 import os
 
 from diag.report.blocks import Cell
-from diag.results import NOISE, Caller, Cause, Comparison, Finding, Gap, Prediction, Results, Run, Transfer
+from diag.results import (
+    NOISE,
+    Caller,
+    Cause,
+    Comparison,
+    CompiledFunction,
+    Finding,
+    Gap,
+    LineChange,
+    Pause,
+    Prediction,
+    Results,
+    Run,
+    Transfer,
+)
 from diag.rules.apply import role_of
 from diag.rules.catalogue import CATALOGUE
 from diag.rules.rule import Role
@@ -173,7 +187,7 @@ def short_path(file: str) -> str:
     return file.removeprefix(here)
 
 
-def place(at: Caller | Finding | Prediction | Transfer) -> str:
+def place(at: Caller | CompiledFunction | Finding | LineChange | Pause | Prediction | Transfer) -> str:
     return f"{short_path(at.file)}:{at.line}" if at.file else ""
 
 

@@ -18,8 +18,22 @@ from diag.results.across_runs import (
     Trial,
 )
 from diag.results.document import Results
+from diag.results.findings import BlindSpot, Caller, Finding, Prediction
+from diag.results.job import (
+    CompiledFunction,
+    Frame,
+    LaterTrace,
+    LineChange,
+    Pause,
+    ProcessStacks,
+    Requests,
+    StartUp,
+    Stretch,
+    ThreadStack,
+    WholeRun,
+)
 from diag.results.resources import Collective, FusedKernel, Holder, Layer, Memory, OperatorShape, Roofline
-from diag.results.run import BlindSpot, Caller, Finding, Outputs, Prediction, Run, StepKind
+from diag.results.run import Outputs, Run, StepKind
 from diag.results.step import (
     Call,
     Counts,
@@ -49,6 +63,7 @@ __all__ = [
     "Change",
     "Collective",
     "Comparison",
+    "CompiledFunction",
     "Contents",
     "CountChange",
     "Counts",
@@ -57,6 +72,7 @@ __all__ = [
     "Curve",
     "DrawnSteps",
     "Finding",
+    "Frame",
     "FusedKernel",
     "Gap",
     "GraphRegion",
@@ -66,7 +82,9 @@ __all__ = [
     "JobTime",
     "Label",
     "Lane",
+    "LaterTrace",
     "Layer",
+    "LineChange",
     "Memory",
     "MemoryGrowth",
     "NOISE",
@@ -74,9 +92,12 @@ __all__ = [
     "Outputs",
     "PARTS",
     "Parts",
+    "Pause",
     "Prediction",
+    "ProcessStacks",
     "RangeRow",
     "Recommendation",
+    "Requests",
     "Results",
     "Roofline",
     "Row",
@@ -85,14 +106,18 @@ __all__ = [
     "SAME_WITHIN",
     "SCHEMA_VERSION",
     "Setting",
+    "StartUp",
     "Status",
     "Step",
     "StepKind",
     "StepTimeline",
+    "Stretch",
     "Sweep",
+    "ThreadStack",
     "Timing",
     "Traced",
     "Transfer",
     "Trial",
     "Verdict",
+    "WholeRun",
 ]

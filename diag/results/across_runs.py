@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from diag.results.run import Finding
+from diag.results.findings import Finding
 from diag.results.step import (
     Counts,
     Parts,
@@ -52,6 +52,7 @@ class Comparison(Struct, kw_only=True):
     candidate_us: float
     ci_us: tuple[float, float] | None = None
     job: JobTime | None = None
+    payback_steps: int | None = None  # after which a faster backend has made up for its longer first call
     causes: list[Cause] = []
     view: str = "device"
     summary: str = ""

@@ -5,64 +5,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from diag.results.findings import BlindSpot, Finding, Prediction
+from diag.results.job import ProcessStacks, Requests, StartUp, WholeRun
 from diag.results.resources import Collective, FusedKernel, Layer, Memory, OperatorShape, Roofline
 from diag.results.step import Call, Counts, CudaGraphs, Gap, RangeRow, Row, Step, Timing, Traced, Transfer
-from diag.results.terms import SAME_WITHIN, Basis, Setting, Status
+from diag.results.terms import Setting, Status
 from diag.results.timeline import RunTimeline
-
-
-class Caller(Struct, frozen=True):
-    file: str
-    line: int
-
-
-class Prediction(Struct, kw_only=True):
-    change: str
-    step_us: float
-    range_us: tuple[float, float]
-    gain_us: float = 0.0
-    advice: str = ""
-    assumes: str = ""
-    file: str | None = None
-    line: int | None = None
-
-    def is_worthwhile(self) -> bool:
-        return self.gain_us >= SAME_WITHIN * (self.step_us + self.gain_us)
-
-
-class Finding(Struct, kw_only=True):
-    code: str
-    basis: Basis = "observed"
-    file: str | None = None
-    line: int | None = None
-    source: str | None = None
-    library: str | None = None
-    callers: list[Caller] = []  # the user's calls that lead there, innermost first
-    per_step: float | None = None
-    cost_us: float | None = None
-    amortized_us: float | None = None  # what work that comes in only some steps adds to the mean one
-    message: str = ""
-    fix: str = ""
-    step_kind: str | None = None  # where steps differ, and only this kind has it
-    cause: str | None = None  # which kind, where a code has several; docs/json.md lists them
-    grows: bool = False  # it gets worse with every step, so the early steps understate it
-    topic: str | None = None  # the cause in a few words, where it can be named more closely than its rule does
-    prediction: Prediction | None = None  # of the step with this fixed
-    follows_from: str | None = None  # the code of another finding, which is the one to fix
-
-    def impact_us(self) -> float:
-        return self.cost_us or self.amortized_us or 0
-
-    def is_occasional(self) -> bool:
-        """It lengthens the average step, and is no part of the typical one."""
-        return bool(self.amortized_us) and (self.cost_us is None or (self.per_step or 0) < 1)
-
-
-class BlindSpot(Struct, kw_only=True):
-    """Findings that could not be looked for, so that their absence proves nothing."""
-
-    codes: list[str]
-    reason: str
 
 
 class Outputs(Struct, kw_only=True):
@@ -114,6 +62,10 @@ class Run(Struct, kw_only=True):
     bound: str | None = None
     step_kinds: list[StepKind] = []
     step_kind: str | None = None  # which of those the figures here describe; None for all of them together
+    start_up: StartUp | None = None
+    whole_run: WholeRun | None = None
+    requests: Requests | None = None  # of a server
+    stacks: list[ProcessStacks] = []  # of every process, at a hang
     findings: list[Finding] = []
     magnitudes: dict[str, float] = {}  # how much there is of each fault that has a threshold, over it or not
     accepted: list[Finding] = []  # known to the user, and so no longer among the findings

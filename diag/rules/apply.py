@@ -56,7 +56,7 @@ def role_of(finding: Finding) -> Role:
 
 
 def ordered(findings: Iterable[Finding]) -> list[Finding]:
-    """Causes, then symptoms, then remarks. Within each, work that keeps growing comes first, and the rest by cost."""
+    """A hang, causes, symptoms, then remarks. Within each, work that keeps growing is first, and the rest by cost."""
     merged: dict[tuple[object, ...], Finding] = {}
     for found in findings:
         place = (found.file, found.line, found.library) if found.file or found.library else found.message
@@ -64,5 +64,12 @@ def ordered(findings: Iterable[Finding]) -> list[Finding]:
     position = {code: number for number, code in enumerate(CATALOGUE)}
     return sorted(
         merged.values(),
-        key=lambda f: (max(role_of(f), Role.UNEXPLAINED), not f.grows, -f.impact_us(), position.get(f.code, 0)),
+        key=lambda f: (
+            f.code != "hang",
+            max(role_of(f), Role.UNEXPLAINED),
+            not f.grows,
+            -f.impact_us(),
+            bool(f.once_us),
+            position.get(f.code, 0),
+        ),
     )

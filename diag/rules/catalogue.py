@@ -9,6 +9,7 @@ from diag.errors import DiagError, suggest
 from diag.rules.rule import Rule
 
 FAMILIES = {
+    "job": "The whole job",
     "compiler": "Compiler",
     "cuda_graphs": "CUDA graphs",
     "work": "Work",

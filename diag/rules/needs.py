@@ -95,6 +95,12 @@ def each_steps_time(data: RunData) -> None:
     _require(data.host_log.steps_us, "only `diag run` watches each step of your own loop")
 
 
+def whole_run(data: RunData) -> None:
+    """The first steps are diagnosed alone. Whatever adds the job's clock withdraws the blind spot."""
+    live_run(data)
+    raise Blind("only `diag run` follows a job to its end")
+
+
 def other_runs(data: RunData) -> None:
     """Every run starts out alone. Whatever compares it with others withdraws the blind spot."""
     raise Blind(NO_OTHER_RUNS)

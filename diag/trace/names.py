@@ -33,8 +33,6 @@ OPTIMIZER_STEP_PREFIX = "Optimizer.step#"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function"
 WORKER_LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter"
 WHOLE_GRAPH = "CUDA graph"
-# `warnings` skips the frames of a file with such a name, so a warning's stacklevel still reaches the user's line.
-TRANSPARENT_FILE = "<diag, skipped like importlib._bootstrap>"
 MAX_LINE_REPEATS = 200  # past this, a line that runs again and again, as a comprehension does, keeps one range
 _MAX_NAME = 4000
 _ADDRESS = re.compile(r" object at 0x\w+>$")

@@ -1,5 +1,6 @@
 """Splits the difference between two runs into causes that sum to it."""
 
+import math
 import statistics
 
 from diag.analysis.comparison import stats
@@ -41,6 +42,8 @@ def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_comma
         comparison.warnings.append(
             "One run was timed without a profiler. The other was only traced, which adds host time."
         )
+    if comparison.verdict == "faster" and not candidate.simulated:
+        comparison.payback_steps = _payback_steps(baseline, candidate, -difference.delta)
     if baseline.step and candidate.step:
         on_host = candidate.simulated or all(
             r.on_gpu and r.step and r.step.is_paced_by_host() for r in (baseline, candidate)
@@ -51,6 +54,17 @@ def compare_runs(baseline: Run, candidate: Run, paired: bool = False, same_comma
             comparison.summary = _summary(baseline.step, candidate.step, comparison, candidate.on_gpu)
             _add_tables(comparison, baseline, candidate)
     return comparison
+
+
+def _payback_steps(baseline: Run, candidate: Run, gain_us: float) -> int | None:
+    """By the first calls, or for scripts by their compile times. None unless the candidate compiles."""
+    if not (baseline.start_up and candidate.start_up and candidate.start_up.compiling_us()):
+        return None
+    before_us, after_us = (
+        (run.timing and run.timing.first_call_us) or start_up.compiling_us()
+        for run, start_up in ((baseline, baseline.start_up), (candidate, candidate.start_up))
+    )
+    return math.ceil((after_us - before_us) / gain_us) if after_us > before_us else None
 
 
 def _difference(baseline: Run, candidate: Run, paired: bool) -> stats.Difference:

@@ -9,6 +9,7 @@ from diag.analysis.timeline.device_view import DeviceView
 from diag.trace import names
 from diag.trace.names import OPERATOR_ROLES, Role
 from diag.trace.timeline import Ints, distinct
+from diag.trace.transparent import TRANSPARENT_FILE
 
 # The profiler strips the install folder from paths, so in somebody's trace a library is known only by its name.
 _PACKAGES = {
@@ -51,7 +52,7 @@ def library_calls(view: DeviceView, lines: Ints) -> Ints:
     if not (len(lines) and len(view.events(Role.FRAME))):
         return view.events(Role.LIBRARY_CALL)
     host, names_where = view.host, view.timeline.names_where
-    frames = view.named(view.events(Role.FRAME), ~names_where(lambda name: name.startswith(names.TRANSPARENT_FILE)))
+    frames = view.named(view.events(Role.FRAME), ~names_where(lambda name: name.startswith(TRANSPARENT_FILE)))
     events = distinct(np.concatenate([lines, frames, view.events(Role.LAYER, Role.MODULE)]))
     parent, is_line = view.parents(events), np.isin(events, lines)
     called = events[np.isin(parent, lines) & ~is_line & (host.role[events] == Role.FRAME)]

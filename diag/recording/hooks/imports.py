@@ -1,10 +1,11 @@
 """Waits for the program to import a module. Importing it ourselves would cost it time and fix its settings early."""
 
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 
 
 def when_imported(stack: ExitStack, name: str, then: Callable[[], None]) -> None:
@@ -14,6 +15,25 @@ def when_imported(stack: ExitStack, name: str, then: Callable[[], None]) -> None
     finder = _Finder(name, then)
     sys.meta_path = [finder, *sys.meta_path]  # a new list, since another thread may be walking the old one
     stack.callback(finder.remove)
+
+
+class ImportClock:
+    """Adds up the time between two imports that lie inside one outer import, which is nearly all of that one's time."""
+
+    def __init__(self) -> None:
+        self.seconds, self._latest_s = 0.0, time.perf_counter()
+        sys.meta_path = [self, *sys.meta_path]
+
+    def stop(self) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        frame: FrameType | None = sys._getframe()
+        imports, now_s = 0, time.perf_counter()
+        while frame and imports < 2:
+            imports, frame = imports + (frame.f_code.co_name == "_find_and_load"), frame.f_back
+        self.seconds += now_s - self._latest_s if imports > 1 else 0
+        self._latest_s = now_s
 
 
 class _Finder:

@@ -26,6 +26,9 @@ _GET_THREAD_STATE = "_ZN3c1020ThreadLocalDebugInfo7currentEv"
 _SET_THREAD_STATE = "_ZN3c1020ThreadLocalDebugInfo22_forceCurrentDebugInfoESt10shared_ptrIS0_E"
 _CONFIG_LOADER = "_ZN9libkineto12ConfigLoader8instanceEv"
 _STOP_CONFIG_THREAD = "_ZN9libkineto12ConfigLoader10stopThreadEv"
+_JOIN = "_ZN5torch8autograd8profiler27enableProfilerInChildThreadEv"
+_LEAVE = "_ZN5torch8autograd8profiler28disableProfilerInChildThreadEv"
+_IS_RUNNING = "_ZN5torch8autograd8profiler29isProfilerEnabledInMainThreadEv"
 _ONLY_ERRORS = 2
 
 
@@ -77,6 +80,27 @@ def stop() -> Any:
             return torch.autograd._disable_profiler() if torch.autograd._profiler_enabled() else None
     finally:
         autograd_profiler._run_on_profiler_stop()
+
+
+def can_change_threads() -> bool:
+    with suppress(OSError):
+        return all(hasattr(_library("torch_cpu"), name) for name in (_JOIN, _LEAVE, _IS_RUNNING))
+    return False
+
+
+def leave_this_thread() -> None:
+    """The profiler then belongs to no thread, and records no operators, until one joins it."""
+    if torch.autograd._profiler_enabled():  # C++ would throw, and through ctypes that ends the process
+        ctypes.PYFUNCTYPE(None)((_LEAVE, _library("torch_cpu")))()
+
+
+def join_this_thread() -> None:
+    """For one thread at a time: torch keeps a single handle on the profiler's callbacks."""
+    if (
+        not torch.autograd._profiler_enabled()
+        and ctypes.PYFUNCTYPE(ctypes.c_bool)((_IS_RUNNING, _library("torch_cpu")))()
+    ):
+        ctypes.PYFUNCTYPE(None)((_JOIN, _library("torch_cpu")))()
 
 
 def drop_in_forked_child() -> None:

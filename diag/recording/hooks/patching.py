@@ -11,7 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from diag.recording import locations
-from diag.trace.names import TRANSPARENT_FILE
+from diag.trace.transparent import TRANSPARENT_FILE
 
 Leave = Callable[[], None]
 OnError = Callable[[Exception], None]

@@ -67,7 +67,7 @@ class DynamoProbe:
     def __init__(self, recorder: Recorder, stack: ExitStack) -> None:
         self.recorder = recorder
         self._breaks_before: int | None = None
-        self._compiling: list[CodeType] = []
+        self.compiling: list[CodeType] = []
         self._last_recompile: Signal | None = None
         self._last_break: Location | None = None
         self._witnessed: set[tuple[Probe, SignalKind]] = set()  # what Dynamo's behaviour showed, whatever it logged
@@ -108,7 +108,7 @@ class DynamoProbe:
             self._witnessed.add((probe, kind))
 
     def _around_compile(self, original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        self._compiling.append(code)
+        self.compiling.append(code)
         self._last_recompile = self._last_break = None
         began = time.perf_counter()
         try:
@@ -120,7 +120,7 @@ class DynamoProbe:
         finally:
             if getattr(kwargs.get("compile_id"), "frame_compile_id", 0) and kwargs.get("cache_entry") is not None:
                 self._witness(Probe.RECOMPILES, SignalKind.RECOMPILE)
-            self._compiling.pop()
+            self.compiling.pop()
             if self._last_recompile:
                 self._last_recompile.took_us = (time.perf_counter() - began) * 1e6
 
@@ -129,8 +129,8 @@ class DynamoProbe:
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if self._compiling and self._last_break and _IN_LOOP.search(str(error)) and not self._said_loop():
-                self.recorder.add(SignalKind.LOOP_BREAK, self._last_break, subject=_function_name(self._compiling[-1]))
+            if self.compiling and self._last_break and _IN_LOOP.search(str(error)) and not self._said_loop():
+                self.recorder.add(SignalKind.LOOP_BREAK, self._last_break, subject=frame_name(self.compiling[-1]))
             raise
 
     def _said_loop(self) -> bool:
@@ -138,7 +138,7 @@ class DynamoProbe:
 
     def _on_break(self, message: str) -> None:
         with self.recorder.probing(Probe.GRAPH_BREAKS):
-            found, function = _BREAK_AT.search(message), _function_name(self._compiling[-1]) if self._compiling else ""
+            found, function = _BREAK_AT.search(message), frame_name(self.compiling[-1]) if self.compiling else ""
             if found:
                 traced = locations.frames_in(message.partition("User code traceback")[2])
                 self._last_break = locations.locate([*locations.users_stack(), *traced, (found[1], int(found[2]))])
@@ -161,7 +161,7 @@ class DynamoProbe:
                 at,
                 text,
                 change=GuardChange.LOOP_BOUND if change in _MAY_BOUND_A_LOOP and _begins_a_loop(at) else change,
-                subject=_function_name(code),
+                subject=frame_name(code),
                 region=current_compile_id(),
             )
         return reasons
@@ -193,7 +193,7 @@ class DynamoProbe:
             refused.kind = SignalKind.RECOMPILE_LIMIT  # this one was asked for, and never happened
 
 
-def _function_name(code: CodeType) -> str:
+def frame_name(code: CodeType) -> str:
     name = _RESUMED.sub(r"\2", code.co_name)
     return name if locations.is_users(code.co_filename) or name not in ("inner", "wrapper") else "forward"
 

@@ -25,8 +25,12 @@ class CaptureWatch:
         watch_calls(stack, torch.cuda.CUDAGraph, "capture_begin", self._on_begin, on_error)
         watch_calls(stack, torch.cuda.CUDAGraph, "capture_end", self._on_end, on_error)
 
+    def has_begun(self) -> bool:
+        """Without asking CUDA, and so for any thread to call."""
+        return bool(self._capturing)
+
     def is_capturing(self) -> bool:
-        return bool(self._capturing) or accelerator.is_capturing()
+        return self.has_begun() or accelerator.is_capturing()
 
     def _on_begin(self, graph: Any, *_: object, **__: object) -> None:
         self.before_capture()

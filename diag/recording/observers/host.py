@@ -35,8 +35,9 @@ class HostWatch:
                 yield
         finally:
             if not self._recorder.is_forked:
-                log.wall_us += (time.perf_counter() - began) * 1e6
-                if threading.get_native_id() == thread:  # the clocks below are each thread's own
+                serves = self._recorder.evidence.serves
+                log.wall_us += sum(log.steps_us) if serves else (time.perf_counter() - began) * 1e6
+                if threading.get_native_id() == thread and not serves:  # the clocks below are each thread's own
                     self._note_waiting(ran_s, runnable_us)
                 log.added_hooks += self._hooks() - hooks
                 log.added_bytes += self._held_bytes() - held

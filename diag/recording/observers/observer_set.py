@@ -12,22 +12,26 @@ from diag.recording.observers.graph_captures import CaptureWatch
 from diag.recording.observers.graph_manager import GraphManagerProbe
 from diag.recording.observers.loaders import LoaderProbe
 from diag.recording.observers.settings import watch_settings
+from diag.recording.observers.start_up import StartUpWatch
 from diag.recording.observers.wrappers import WrapperProbe
 from diag.recording.recorder import Recorder
 
 
 class Observers:
-    def __init__(self, recorder: Recorder, is_from_start: bool = True) -> None:
+    def __init__(self, recorder: Recorder, is_from_start: bool = True, lasting: ExitStack | None = None) -> None:
+        """Those that finding the steps depends on go on the `lasting` stack, which outlives the recording."""
         self.recorder = recorder
         self.stack = ExitStack()
+        self.lasting = lasting or self.stack
         self.ran_eagerly: set[CodeType] = set()
         self._dynamo = DynamoProbe(recorder, self.stack)
         self._warn_of_autocast = watch_autocast(recorder, self.stack)
-        self.wrappers = WrapperProbe(recorder, self.stack)
+        self.wrappers = WrapperProbe(recorder, self.lasting)
         self.graphs = GraphManagerProbe(recorder, self.stack)
-        self.captures = CaptureWatch(recorder, self.stack)
+        self.captures = CaptureWatch(recorder, self.lasting)
         self._fused = FusedKernelProbe(recorder, self.stack)
         self.loaders = LoaderProbe(recorder, self.stack)
+        self.start_up = StartUpWatch(recorder, self.stack, self._dynamo.compiling, self.captures.has_begun)
         watch_settings(recorder, self.stack, is_from_start)
 
     def describe_kernels(self) -> None:

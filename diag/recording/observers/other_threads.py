@@ -27,6 +27,12 @@ def stacks_now() -> dict[int, Stack]:
     }
 
 
+def stack_of(thread: int) -> Stack:
+    """Empty for a thread that has ended."""
+    innermost = sys._current_frames().get(thread)
+    return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)] if innermost else []
+
+
 class OtherThreads:
     def __init__(self) -> None:
         self._main, self._before_s = threading.get_ident(), _cpu_seconds()

@@ -6,6 +6,7 @@ It is withdrawn while compiled code runs. No model gets an attribute.
 """
 
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -28,20 +29,22 @@ from diag.recording.hooks.patching import (
     replace,
 )
 from diag.recording.hooks.ranges import Range
-from diag.recording.hooks.torch_internals import is_being_traced
+from diag.recording.hooks.torch_internals import is_being_traced, is_in_backward
 from diag.recording.observers.wrappers import WrapperProbe
 from diag.recording.recorder import Recorder
 from diag.trace import names
 
-OnRoot = Callable[[Any, tuple[Any, ...]], None]
+OnRoot = Callable[[Any, tuple[Any, ...]], Leave | None]
 MAX_ROOTS = 32
 MAX_WITHDRAWALS = 200  # from Python 3.13, a class that has been changed a thousand times is slower for good
 _CALLER = torch.nn.Module._wrapped_call_impl.__code__
 
 
-class RootWatch:
-    """Only the thread that makes it has roots."""
+class _ThreadState(threading.local):
+    marker: Range | None = None
 
+
+class RootWatch:
     def __init__(
         self,
         recorder: Recorder,
@@ -50,24 +53,38 @@ class RootWatch:
         on_error: OnError | None = None,
     ) -> None:
         self.on_call: OnRoot = lambda root, inputs: None
-        self._recorder, self._wrappers, self._thread = recorder, wrappers, threading.get_ident()
+        self._recorder, self._wrappers, self._thread = recorder, wrappers, _ThreadState()
         self._roots: WeakValueDictionary[int, Any] = WeakValueDictionary()  # a script may build one for each request
         self._followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._is_inside = self._is_discovering = self._is_shown = self._marks_forward = False
-        self._marker: Range | None = None
+        self._is_discovering = self._is_shown = self._marks_forward = False
         self._compiled_calls = self._withdrawals = 0
         self._lock: Any = threading.RLock()
         self._descriptors = ExitStack()
-        on_error = on_error or recorder.on_error(Probe.MODEL_CALLS)
-        self._watch = Watch(self._enter, on_error)
-        watch_compiled_calls(stack, self._enter_compiled, on_error)
+        self._process, self._running = os.getpid(), set[int]()
+        self.on_error = on_error or recorder.on_error(Probe.MODEL_CALLS)
+        self._watch = Watch(self._enter, lambda error: self.on_error(error))
+        watch_compiled_calls(stack, self._enter_compiled, lambda error: self.on_error(error))
         stack.callback(self._close)
 
     def modules(self) -> list[torch.nn.Module]:
-        return [root for root in self._roots.values() if isinstance(root, torch.nn.Module)]
+        with self._lock:
+            return [root for root in self._roots.values() if isinstance(root, torch.nn.Module)]
 
     def is_running(self) -> bool:
-        return self._is_inside
+        """On this thread."""
+        return threading.get_ident() in self._running
+
+    def is_running_anywhere(self) -> bool:
+        return bool(self._running)
+
+    def is_in_compiled_code(self) -> bool:
+        return self._compiled_calls > 0
+
+    def after_fork(self) -> None:
+        """In the child, where another thread may have held the lock."""
+        self._lock, self._process, self._running = threading.RLock(), os.getpid(), set()
+        with self._changing():
+            self._marks_forward = False
 
     def discover(self, on: bool = True) -> None:
         with self._changing():
@@ -77,6 +94,9 @@ class RootWatch:
         """Keeps reporting this root's calls after discovery."""
         with self._changing():
             self._roots[id(root)] = self._followed[id(root)] = root
+
+    def follows(self, root: Any) -> bool:
+        return id(root) in self._followed
 
     @contextmanager
     def forward_ranges(self) -> Iterator[None]:
@@ -89,34 +109,34 @@ class RootWatch:
                 self._marks_forward = False
             self._close_marker()
 
-    def _would_report(self) -> bool:
-        return not self._is_inside and threading.get_ident() == self._thread
-
     def _enter(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
-        if not self._would_report() or is_being_traced():
+        if self.is_running() or is_being_traced() or is_in_backward():
             return None
         if self._is_discovering and len(self._roots) < MAX_ROOTS:
-            self._roots.setdefault(id(root), root)
-        self.on_call(root, inputs)
-        self._is_inside = True
+            with self._lock:
+                self._roots.setdefault(id(root), root)
+        afterwards = self.on_call(root, inputs)
+        self._running.add(threading.get_ident())
         if self._marks_forward:
-            self._marker = Range(names.FORWARD).__enter__()
-        return self._leave
+            self._thread.marker = Range(names.FORWARD).__enter__()
+        return partial(self._leave, afterwards)
 
-    def _leave(self) -> None:
-        self._is_inside = False
+    def _leave(self, afterwards: Leave | None) -> None:
+        self._running.discard(threading.get_ident())
         self._close_marker()
         if not self._is_shown:
             with self._lock:
                 self._show()
+        if afterwards:
+            afterwards()
 
     def _close_marker(self) -> None:
-        marker, self._marker = self._marker, None
+        marker, self._thread.marker = self._thread.marker, None
         if marker:
             marker.__exit__()
 
     def _enter_compiled(self, context: Any) -> Leave:
-        root = self._wrappers.root_of(context) if self._would_report() else None
+        root = None if self.is_running() else self._wrappers.root_of(context)
         leave_root = self._enter(root, ()) if root is not None and self._is_root(root) else None
         with self._lock:
             self._compiled_calls += 1
@@ -129,7 +149,7 @@ class RootWatch:
             leave_root()
         with self._lock:
             self._compiled_calls -= 1
-            if not self._is_inside:  # or else that happens as the root returns
+            if not self.is_running():  # or else that happens as the root returns
                 self._show()
 
     def _reported(self) -> WeakValueDictionary[int, Any]:
@@ -137,7 +157,7 @@ class RootWatch:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with nullcontext() if self._recorder.is_forked else self._lock:  # another thread may have held it at the fork
+        with self._lock if os.getpid() == self._process else nullcontext():  # another thread may have held it at a fork
             self._withdraw()
             yield
             self._show()
@@ -154,7 +174,7 @@ class RootWatch:
             replace(self._descriptors, kind, "_call_impl", _CallImpl(kind, self._is_root, self._watch))
 
     def _is_root(self, module: Any) -> bool:
-        return self._would_report() and (self._is_discovering or id(module) in self._reported())
+        return (self._is_discovering or id(module) in self._reported()) and not self.is_running()
 
     def _withdraw(self) -> None:
         self._is_shown = False

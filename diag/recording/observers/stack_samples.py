@@ -13,7 +13,7 @@ from diag.evidence import Probe, Stall
 from diag.recording import locations
 from diag.recording.hooks.threads import in_background
 from diag.recording.observers.host import HostWatch
-from diag.recording.observers.other_threads import OtherThreads, Stack, stacks_now
+from diag.recording.observers.other_threads import OtherThreads, Stack, stack_of
 from diag.recording.recorder import Recorder
 
 LONG_STEP = 1.5  # times the median
@@ -31,7 +31,7 @@ def sampling_stacks(recorder: Recorder, host: HostWatch) -> Iterator[None]:
         if not recorder.is_forked:
             host.log.other_thread = sampler.others.busiest()
             with recorder.probing(Probe.STACK_SAMPLES):
-                _name_built_in_calls([*host.log.stalls, *host.log.samples])
+                name_built_in_calls([*host.log.stalls, *host.log.samples])
         if len(host.log.stalls) >= MAX_STALLS:
             recorder.note(
                 f"diag samples the stack of unusually slow steps at most {MAX_STALLS} times, so later slow steps were "
@@ -54,8 +54,8 @@ class _Sampler:
             recent_us
         )
         is_sampled = now - self._sampled_at > self._sample_every_s
-        if (is_overdue or is_sampled) and (stack := stacks_now().get(self._thread)):
-            found = _where(stack, len(log.steps_us), (now - self._sampled_at) * 1e6)
+        if (is_overdue or is_sampled) and (stack := stack_of(self._thread)):
+            found = as_sample(stack, len(log.steps_us), (now - self._sampled_at) * 1e6)
             log.stalls += [found] * is_overdue
             log.samples += [found] * is_sampled
         if len(log.samples) >= MAX_SAMPLES:
@@ -69,14 +69,14 @@ class _Sampler:
         self._sample_every_s *= 2
 
 
-def _where(stack: Stack, step: int, us: float) -> Stall:
+def as_sample(stack: Stack, step: int, us: float) -> Stall:
     users = next((n for n, (code, _) in enumerate(stack) if locations.is_users(code.co_filename)), 0)
     at = locations.locate((code.co_filename, line or 0) for code, line in reversed(stack[users:]))
     functions = [locations.library_function(code) for code, _ in stack[:users]]
     return Stall(step=step, at=at, functions=functions[-12:], us=us)
 
 
-def _name_built_in_calls(samples: list[Stall]) -> None:
+def name_built_in_calls(samples: list[Stall]) -> None:
     """A built-in function has no frame to be found in, so the line's own calls stand in for it."""
     for sample in (sample for sample in samples if not sample.functions):
         called = (node.func for node in locations.syntax_at(sample.at) if isinstance(node, ast.Call))

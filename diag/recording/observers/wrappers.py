@@ -26,6 +26,7 @@ class Wrapper:
     code: CodeType | None
     at: Location
     module: Callable[[], torch.nn.Module | None] = lambda: None  # one that was compiled in place, by Module.compile()
+    model: Callable[[], torch.nn.Module | None] = lambda: None  # what is compiled, if that is a module or its method
     called: bool = False
 
 
@@ -42,6 +43,9 @@ class WrapperProbe:
         wrapper = self._by_context.get(context)
         module = wrapper.module() if wrapper else None
         return wrapper if module is None else module
+
+    def compiled_models(self) -> list[torch.nn.Module]:
+        return [model for wrapper in self.wrappers if wrapper.called and (model := wrapper.model()) is not None]
 
     def _install(self) -> None:
         with self.recorder.probing(Probe.UNUSED_WRAPPERS):
@@ -71,6 +75,8 @@ class WrapperProbe:
         wrapper = Wrapper(name, locations.code_of(owner) or locations.code_of(function), at)
         if isinstance(owner, torch.nn.Module) and getattr(function, "__name__", "") == "_call_impl":
             wrapper.module = weakref.ref(owner)
+        if isinstance(owner, torch.nn.Module):
+            wrapper.model = weakref.ref(owner)
         its_context = weakref.ref(context)
 
         def forget() -> None:

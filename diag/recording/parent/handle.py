@@ -20,6 +20,7 @@ from diag.privacy import redact, without_url_secrets
 from diag.processes import describe_exit, python_module, stop_tree
 from diag.recording.isolation.private_files import PrivateFiles
 from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX, Job
+from diag.recording.plan import SETTINGS_VARIABLE
 from diag.recording.protocol import REPLY_MARK, Failure, Reply, Stage
 from diag.recording.simulator.environment import compiler_caches, simulator_environment
 
@@ -30,6 +31,7 @@ def worker_environment(job: Job) -> dict[str, str]:
     options = job.options
     # A fixed hash seed removes one way in which identical workers would differ in speed.
     environment = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **os.environ}
+    environment[SETTINGS_VARIABLE] = ""  # a script under `diag run` may start workers, which record themselves
     if options.simulate:
         at_least = int((options.device or "").partition(":")[2] or 0) + 1
         environment |= simulator_environment(options.simulate, at_least, may_outgrow=True)

@@ -16,8 +16,9 @@ import msgspec
 
 from diag.recording import stopping
 from diag.recording.launchers import ranks_on_this_machine
+from diag.recording.parent.job_watch import JobWatch
 from diag.recording.parent.signal_witness import SIGNALS, Witness
-from diag.recording.plan import ScriptSettings
+from diag.recording.plan import SETTINGS_VARIABLE, ScriptSettings
 from diag.recording.simulator.environment import simulator_environment
 
 _START_UP = Path(__file__).parents[1] / "script" / "start_up"
@@ -38,10 +39,9 @@ def _interpreter_flags() -> list[str]:
     return flags
 
 
-def script_environment(target: str, is_module: bool, settings: ScriptSettings) -> dict[str, str]:
+def script_environment(settings: ScriptSettings) -> dict[str, str]:
     environment = os.environ | {
-        "DIAG_RUN_SETTINGS": msgspec.json.encode(settings).decode(),
-        "DIAG_RUN_FOLDER": os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)),
+        SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
         "PYTHONPATH": os.pathsep.join(
             [str(_START_UP), *(path for path in [os.environ.get("PYTHONPATH")] if path is not None)]
         ),
@@ -52,23 +52,27 @@ def script_environment(target: str, is_module: bool, settings: ScriptSettings) -
 
 
 def run_to_its_end(
-    command: list[str], launcher: list[str], environment: dict[str, str], settings: ScriptSettings, to_stderr: bool
+    command: list[str], launcher: list[str], settings: ScriptSettings, watch: JobWatch, to_stderr: bool
 ) -> tuple[int, bool]:
     """Its exit status, and whether it was interrupted. The script alone decides when to end."""
     strangers = stopping.adopt_orphans() if settings.stop else set()
-    witness = Witness(command[1:])
+    witness = Witness(command if settings.is_command else command[1:])
     try:
         # It inherits every open file that diag was given, as in `3>log` or `<(command)`.
         script = subprocess.Popen(
-            [*launcher, *command], stdout=2 if to_stderr else None, env=environment, close_fds=False
+            [*launcher, *command], stdout=2 if to_stderr else None, env=script_environment(settings), close_fds=False
         )
-        with _catching_signals() as received:
+        with _catching_signals() as received, watch.following(script.pid):
             witness.watch_over(script.pid)
-            numbers = _pass_on_signals(received, script, witness)
+            numbers = _pass_on_signals(received, script, witness, watch)
+            is_stopped = script.returncode is None
+            if is_stopped:
+                stopping.kill_what_is_left(watch.evidence_folders(), strangers)
+                script.wait()
     finally:
         witness.dismiss()
-    stopping.kill_what_is_left(Path(settings.evidence_folder), strangers)
-    return script.returncode, bool(numbers & {signal.SIGINT, signal.SIGTERM})
+    stopping.kill_what_is_left(watch.evidence_folders(), strangers)
+    return 0 if is_stopped else script.returncode, bool(numbers & {signal.SIGINT, signal.SIGTERM})
 
 
 @contextmanager
@@ -84,11 +88,11 @@ def _catching_signals() -> Iterator[deque[tuple[int, float]]]:
 
 
 def _pass_on_signals(
-    received: deque[tuple[int, float]], script: "subprocess.Popen[bytes]", witness: Witness
+    received: deque[tuple[int, float]], script: "subprocess.Popen[bytes]", witness: Witness, watch: JobWatch
 ) -> set[int]:
-    """Until the script ends. Returns those that came."""
+    """Until the script ends, or is ready to be stopped. Returns those that came."""
     numbers = set()
-    while script.poll() is None or received:
+    while (script.poll() is None and not watch.is_ready_to_stop) or received:
         if not received:
             time.sleep(_POLL_S)
             continue

@@ -1,6 +1,7 @@
 """Runs the passes in order, as steps end."""
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 from diag.recording.schedule.recording import Recording
@@ -10,6 +11,7 @@ T = TypeVar("T")
 Waiting = Generator[int, list[str], T]
 Pass = Callable[[Recording], Waiting[None]]
 TURN_OVER = 0
+IDLE = -1  # it waits for a server's next step to begin
 STEP = "step"  # the kind of a step, where they are all alike
 
 
@@ -26,7 +28,7 @@ class Schedule:
             self.resume()
 
     def resume(self) -> None:
-        """Begins the next turn, where no step is wanted."""
+        """Begins the next turn or a server's next step, where no step is wanted."""
         kinds, self._kinds, self.steps_wanted = self._kinds, [], TURN_OVER
         try:
             self.steps_wanted = self._sequence.send(kinds)
@@ -46,6 +48,13 @@ class Schedule:
         for each in passes:
             yield TURN_OVER
             yield from each(self._recording)
+
+
+def wait_for_work(recording: Recording) -> Waiting[None]:
+    """In a loop, each step begins as the one before ends. In a server it begins later, and on any thread."""
+    if recording.evidence.serves:
+        with recording.tracing.between_threads() if recording.tracing else nullcontext():
+            yield IDLE
 
 
 def wait_for(steps: int) -> Waiting[list[str]]:

@@ -5,4 +5,5 @@ from diag.recording.schedule.timed_passes import observe_graphs, time_steps, war
 from diag.recording.schedule.traced_passes import mark_for_nsys, take_stacks, trace
 
 MEASURING: tuple[Pass, ...] = (warm_up, time_steps, trace, take_stacks)
+TIMING_ONLY: tuple[Pass, ...] = (warm_up, time_steps, observe_graphs)
 UNDER_NSYS: tuple[Pass, ...] = (warm_up, time_steps, observe_graphs, mark_for_nsys)

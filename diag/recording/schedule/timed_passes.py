@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from diag.evidence import Phase
@@ -12,7 +11,7 @@ from diag.recording.observers.dynamo import compile_cache_state
 from diag.recording.observers.host import HostWatch
 from diag.recording.observers.stack_samples import sampling_stacks
 from diag.recording.schedule.recording import Recording
-from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for
+from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for, wait_for_work
 
 OBSERVED_STEPS = 3
 
@@ -23,6 +22,7 @@ def warm_up(recording: Recording) -> Waiting[None]:
     with recording.observers.graphs.watching():
         for steps in pace.warm_up(step_times_s):
             step_times_s.append((yield from timed_round(recording, steps))[0] / 1e6)
+    recording.observers.start_up.finish(recording.observers.wrappers.compiled_models())
     recording.devices = recording.program.devices()
     accelerator.describe(evidence, recording.devices[0])
     evidence.timing.compile_cache = evidence.timing.compile_cache or compile_cache_state()
@@ -39,33 +39,35 @@ def time_steps(recording: Recording) -> Waiting[None]:
     while pace.wants_timed_turn():
         recording.recorder.phase, evidence.host_log, iterators = Phase.TIMED, host.log, loaders.iterators_made
         with ExitStack() as watching:
-            if not pace.drives_steps:  # diag's own steps are all alike
+            if not (pace.drives_steps or evidence.serves):  # diag's own steps are alike, and a server's change threads
                 watching.enter_context(sampling_stacks(recording.recorder, host))
             watching.enter_context(host.watching())
             evidence.timing.timed_steps += len((yield from wait_for(pace.settling_steps())))
             for steps in pace.timed_rounds():
-                step_us, kinds = yield from timed_round(recording, steps, None if pace.drives_steps else host.end_step)
+                step_us, kinds = yield from timed_round(recording, steps, None if pace.drives_steps else host)
                 _keep_round(recording, step_us, kinds)
         host.log.new_iterators += loaders.iterators_made - iterators
         yield TURN_OVER
     evidence.memory_log.peak_memory_bytes = memory.peak_memory(recording.devices)
 
 
-def timed_round(
-    recording: Recording, steps: int, after_step: Callable[[str], None] | None = None
-) -> Waiting[tuple[float, list[str]]]:
+def timed_round(recording: Recording, steps: int, host: HostWatch | None = None) -> Waiting[tuple[float, list[str]]]:
     """Microseconds per step, from an idle device to an idle device, and the steps' kinds."""
-    devices, kinds = recording.devices, []
-    if recording.pace.syncs_each_step:
-        after_step = lambda kind: accelerator.synchronize(*devices)  # noqa: E731
+    devices, kinds, syncs_each_step = recording.devices, [], recording.pace.syncs_each_step
+    yield from wait_for_work(recording)
     accelerator.synchronize(*devices)
     began = time.perf_counter()
-    if after_step is None:
+    if host and recording.evidence.serves:
+        host.step_began_s = began
+    if not (host or syncs_each_step):
         kinds = yield steps
     else:
         for _ in range(steps):
             kinds += yield 1
-            after_step(kinds[-1])
+            if host:
+                host.end_step(kinds[-1])
+            if syncs_each_step:
+                accelerator.synchronize(*devices)
     accelerator.synchronize(*devices)
     return (time.perf_counter() - began) / steps * 1e6, kinds
 

@@ -2,8 +2,8 @@
 
 import gc
 import statistics
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from diag import store
@@ -17,11 +17,12 @@ from diag.recording.observers.graph_captures import has_graphs, toolkit_that_han
 from diag.recording.observers.inductor import cpp_kernel_labels
 from diag.recording.observers.lines import LineRanges
 from diag.recording.schedule.recording import Recording
-from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for
+from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for, wait_for_work
 from diag.recording.schedule.timed_passes import observe_graphs, timed_round
 from diag.recording.schedule.tracing import Tracing
 from diag.trace import names
 
+Mark = Callable[[], AbstractContextManager[object]]
 MAX_STEPS_BETWEEN_TRACES = 64
 _HANGS = (
     "With {}, the profiler can hang on a CUDA graph's replay. This program uses CUDA graphs, so diag timed it and "
@@ -68,8 +69,7 @@ def _trace_turn(recording: Recording, tracing: Tracing, batches: Iterable[int]) 
         yield from _named_steps(recording, tracing, sum(batches), names.LIGHT_STEP, with_operators=False)
     with tracing.within(_labels(recording)):
         yield from _named_steps(recording, tracing, discarded, names.DISCARDED)
-        with tracing.within(Range(names.PHASE_PREFIX + "trace")):
-            yield from _kept_steps(recording, tracing, batches, evidence.tracing.traced_kinds)
+        yield from _kept_steps(recording, tracing, batches, evidence.tracing.traced_kinds, partial(_phase, "trace"))
     if pace.settling_steps():  # a long step is not worth a second round
         untraced_us += yield from _untraced_us(recording, tracing)
     if untraced_us and tracing.whole_steps > before:
@@ -115,10 +115,10 @@ def take_stacks(recording: Recording, watches_graphs: bool = True) -> Waiting[No
     with tracing.running(with_stacks=True), ExitStack() as scopes:
         _start_up(recording)
         scopes.enter_context(tracing.within(observers.graphs.watching() if watches_graphs else ExitStack()))
-        for context in (_labels(recording), Range(names.PHASE_PREFIX + "stacks"), lines.marking()):
-            scopes.enter_context(tracing.within(context))
+        scopes.enter_context(tracing.within(_labels(recording)))
+        batches, marks = recording.pace.steps_with_stacks(), (partial(_phase, "stacks"), lines.marking)
         try:
-            yield from _kept_steps(recording, tracing, recording.pace.steps_with_stacks(), evidence.tracing.stack_kinds)
+            yield from _kept_steps(recording, tracing, batches, evidence.tracing.stack_kinds, *marks)
         finally:
             evidence.graphs.observed_steps += tracing.whole_steps * watches_graphs
 
@@ -132,8 +132,7 @@ def take_uncompiled_lines(recording: Recording) -> Waiting[None]:
     tracing.on_saved = partial(setattr, recording.evidence.tracing, "eager_stacks", store.EAGER_STACKS)
     with tracing.running():
         _start_up(recording)
-        with tracing.within(lines.marking()):
-            yield from _kept_steps(recording, tracing, [recording.evidence.workload.cycle], [])
+        yield from _kept_steps(recording, tracing, [recording.evidence.workload.cycle], [], lines.marking)
 
 
 def mark_for_nsys(recording: Recording) -> Waiting[None]:
@@ -153,11 +152,19 @@ def _may_trace(recording: Recording) -> bool:
         recording.stop_tracing(
             "Another profiler was running, and only one can run at a time, so diag did not trace the steps."
         )
+    if recording.evidence.serves and not kineto.can_change_threads():
+        recording.stop_tracing(
+            "This build of torch cannot move its profiler between threads, so diag traced no request."
+        )
     if recording.devices[0].type == "cuda" and (toolkit := toolkit_that_hangs_on_graphs()):
         recording.observers.captures.before_capture = partial(recording.stop_tracing, _HANGS.format(toolkit))
         if has_graphs():
             recording.stop_tracing(_HANGS.format(toolkit))
     return recording.is_traceable
+
+
+def _phase(name: str) -> Range:
+    return Range(names.PHASE_PREFIX + name)
 
 
 def _start_up(recording: Recording) -> None:
@@ -185,6 +192,7 @@ def _named_steps(
     recording: Recording, tracing: Tracing, steps: int, name: str, with_operators: bool = True
 ) -> Waiting[None]:
     for _ in range(steps):
+        yield from wait_for_work(recording)
         with (
             tracing.within(Range(name)),
             tracing.within(ExitStack() if with_operators else kineto.operators_unrecorded()),
@@ -193,21 +201,34 @@ def _named_steps(
     accelerator.own_sync(*recording.devices)
 
 
-def _kept_steps(recording: Recording, tracing: Tracing, batches: Iterable[int], kinds: list[str]) -> Waiting[None]:
-    """The steps that the trace is for."""
+def _kept_steps(
+    recording: Recording, tracing: Tracing, batches: Iterable[int], kinds: list[str], *marks: Mark
+) -> Waiting[None]:
+    """The steps that the trace is for. `marks` belong to a thread, so in a server each step gets its own."""
     if not tracing.is_open:
         return
+    around_each, around_all = (marks, ()) if recording.evidence.serves else ((), marks)
     has_room = True
-    tracing.begin_steps()
-    for _ in (step for steps in batches for step in range(steps)):
-        if not has_room:
-            tracing.end_for_events()
-            return tracing.close()
-        with tracing.within(Range(names.STEP)):
-            ended = yield from _one_step(recording)
-        if not tracing.is_open:
-            return
-        kinds += ended
-        tracing.whole_steps += 1
-        has_room = tracing.has_room_for_another_step()
-    accelerator.own_sync(*recording.devices)
+    with _within(tracing, around_all):
+        tracing.begin_steps()
+        for _ in (step for steps in batches for step in range(steps)):
+            if not has_room:
+                tracing.end_for_events()
+                return tracing.close()
+            yield from wait_for_work(recording)
+            with _within(tracing, around_each), tracing.within(Range(names.STEP)):
+                ended = yield from _one_step(recording)
+            if not tracing.is_open:
+                return
+            kinds += ended
+            tracing.whole_steps += 1
+            has_room = tracing.has_room_for_another_step()
+        accelerator.own_sync(*recording.devices)
+
+
+@contextmanager
+def _within(tracing: Tracing, marks: Iterable[Mark]) -> Iterator[None]:
+    with ExitStack() as scopes:
+        for mark in marks:
+            scopes.enter_context(tracing.within(mark()))
+        yield

@@ -1,5 +1,6 @@
 """One run of torch's profiler, from its start to its saved trace. It is never paused, and it keeps to a budget."""
 
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ _OTHER_THREAD_WAIT_S = 3.0
 
 
 class Tracing:
-    """The profiler belongs to the thread that starts it, and only that thread can stop it or end its ranges."""
+    """The profiler belongs to one thread, which alone can stop it or end its ranges. A server's threads take turns."""
 
     def __init__(
         self, recorder: Recorder, devices: list[torch.device], file: Path, budget: Budget, longest_step_s: float
@@ -50,17 +51,20 @@ class Tracing:
         self.is_open = self._is_ending = False
         self.whole_steps = 0
         self._scopes: list[ExitStack] = []
+        self._thread: ThreadHandle | None = None
+        self._handles: dict[int, ThreadHandle] = {}
         self._events_before = self._events_at_step = 0
         self._events_per_operator = 1
         self._step_began_s = time.monotonic()
 
     @contextmanager
     def running(self, with_stacks: bool = False) -> Iterator[None]:
-        self._thread, self._events_before = ThreadHandle(self._close_if_safe), kineto.events_recorded() or 0
+        self._take_over()
+        self._events_before = kineto.events_recorded() or 0
         self._events_per_operator = EVENTS_WITH_SHAPES if with_stacks else 1
         if kineto.events_recorded() is None:
             self._recorder.note("This build of torch does not count its profiler's events, so diag cannot limit them.")
-        if obstacle := with_stacks and kineto.why_not_trace_python():
+        if obstacle := with_stacks and self._why_not_trace_python():
             self._recorder.note(f"diag recorded your lines, but not the library calls beneath them: {obstacle}.")
         try:
             self.is_open = True
@@ -86,6 +90,35 @@ class Tracing:
                 self._scopes.remove(scope)
                 scope.close()
 
+    @contextmanager
+    def between_threads(self) -> Iterator[None]:
+        """While a server waits. The thread that ends the block then has the profiler."""
+        if self._is_ending:
+            self.close(wait=False)
+        if self.is_open and self._may_act():
+            self._thread = None
+            kineto.leave_this_thread()
+        try:
+            yield
+        finally:
+            self._join_if_free()
+
+    def _join_if_free(self) -> None:
+        if self.is_open and self._thread is None and not self._recorder.is_forked:
+            self._step_began_s = time.monotonic()
+            self._take_over()
+            kineto.join_this_thread()
+
+    def _take_over(self) -> None:
+        if (thread := threading.get_native_id()) not in self._handles:
+            self._handles[thread] = ThreadHandle(self._close_if_safe)
+        self._thread = self._handles[thread]
+
+    def _why_not_trace_python(self) -> str | None:
+        if self._recorder.evidence.serves and threading.active_count() > 1:
+            return "torch's Python tracer would follow every thread of the server, and is not safe where threads end"
+        return kineto.why_not_trace_python()
+
     def begin_steps(self) -> None:
         self._events_at_step, self._step_began_s = self._events(), time.monotonic()
 
@@ -104,6 +137,7 @@ class Tracing:
         """On another thread, it asks the profiler's own to do so, and waits a moment."""
         if not self.is_open:
             return
+        self._join_if_free()
         if self._recorder.is_forked or (self._may_act() and not is_in_backward()):
             return self._close()
         self._is_ending, deadline = True, time.monotonic() + _OTHER_THREAD_WAIT_S
@@ -111,7 +145,7 @@ class Tracing:
             time.sleep(_RETRY_EVERY_S)
 
     def _may_act(self) -> bool:
-        return self._recorder.is_forked or self._thread.is_current()
+        return self._recorder.is_forked or bool((thread := self._thread) and thread.is_current())
 
     def _events(self) -> int:
         return (
@@ -126,12 +160,14 @@ class Tracing:
 
     def _look(self) -> float:
         """On the background thread."""
+        if (thread := self._thread) is None:
+            return _LOOK_EVERY_S
         if self._events() > self._most_events:
             self.end_for_events()
         elif self._budget.limits_time and time.monotonic() - self._step_began_s > self._longest_s:
             self._end_over_budget(f"its limit of {duration(self._longest_s * 1e6)} for one step", "")
         if self._is_ending and self.is_open:
-            self._thread.interrupt()
+            thread.interrupt()
         return _RETRY_EVERY_S if self._is_ending else _LOOK_EVERY_S
 
     def _close_if_safe(self, frame: FrameType | None) -> None:

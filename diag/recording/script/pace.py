@@ -37,7 +37,7 @@ class ScriptPace(Pace):
         evidence, timed = self._evidence, self._plan.timed
         evidence.timing.steps_per_round = max(timed // ROUNDS, min(timed, 4 if timed >= 16 else 1))
         while (left := self._timed_steps_left()) > 0:
-            if len(self._kinds_seen) > 1:
+            if len(self._kinds_seen) > 1 or evidence.serves:
                 evidence.timing.steps_per_round, evidence.timing.sync = 1, "step"
             yield min(evidence.timing.steps_per_round, left)
         if PREFILL in self._kinds_seen - set(evidence.timing.kind_counts):

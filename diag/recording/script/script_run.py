@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,26 +19,31 @@ from diag.gpus import is_simulated
 from diag.privacy import redact
 from diag.recording import locations
 from diag.recording.failures import Fault, fault_of, simulation_hint
+from diag.recording.hooks import kineto
 from diag.recording.hooks.torch_internals import is_in_backward
 from diag.recording.instruments import accelerator
-from diag.recording.launchers import rank_and_world
+from diag.recording.observers.model_inputs import InputWatch
 from diag.recording.observers.observer_set import Observers
 from diag.recording.observers.other_profilers import before_any_profiler
 from diag.recording.observers.roots import RootWatch
-from diag.recording.plan import CUPTI_STAYS, StepPlan
+from diag.recording.plan import StepPlan
 from diag.recording.recorder import Recorder, is_from_signal_handler
+from diag.recording.schedule import cupti
 from diag.recording.schedule.pace import Program
 from diag.recording.schedule.recording import Recording
-from diag.recording.schedule.runner import STEP, Schedule
-from diag.recording.schedule.sequences import MEASURING
+from diag.recording.schedule.runner import IDLE, STEP, Schedule
+from diag.recording.schedule.sequences import MEASURING, TIMING_ONLY
 from diag.recording.script.pace import ScriptPace
 from diag.recording.simulator.controls import mark_progress
-from diag.results import Setting
 
 _BUSY_WAIT_S = 60.0  # for another thread that is saving a trace
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and only one can run at a time, so diag stopped measuring. "
     "Turn that profiler off, or give its trace to `diag analyze`."
+)
+_CUPTI_STAYS = (
+    "The profiler's CUDA hooks (CUPTI) stay attached, because {}. They can slow a host-bound step by a third. "
+    "For a long job, use --on-demand, which traces only when asked."
 )
 _MANY_THREADS = (
     "The steps end on several threads, or inside the backward pass, and torch's profiler follows only one thread. "
@@ -49,42 +54,70 @@ _MANY_THREADS = (
 class ScriptRun:
     def __init__(
         self,
-        evidence_folder: Path,
         plan: StepPlan,
-        name: str,
-        options: dict[str, Setting] | None = None,
-        will_stop: bool = False,
+        evidence: Evidence,
+        traces: bool = True,
         is_from_start: bool = True,
+        lasting: ExitStack | None = None,
+        roots: RootWatch | None = None,
     ) -> None:
-        """With `will_stop` the process is about to be ended at some step, so steps are still seen after close()."""
-        self.will_stop = will_stop
-        job = rank_and_world()
-        self.evidence_folder, self.plan = evidence_folder, plan
-        self.evidence = Evidence(name=f"rank {job[0]}" if job else name, rank=job and job[0])
-        self.evidence.options = {**dataclasses.asdict(plan), "sync": self.evidence.timing.sync, **(options or {})}
-        self.recorder = Recorder(self.evidence)
-        self.observers = Observers(self.recorder, is_from_start)
-        self.roots = RootWatch(self.recorder, self.observers.stack, self.observers.wrappers, self.give_up)
+        """The hooks that find steps go on the `lasting` stack. Or they are there already, with `roots`."""
+        self.plan, self.evidence, self._passes = plan, evidence, MEASURING if traces else TIMING_ONLY
+        self.folder: Path | None = None  # a process gets one only once it has steps
+        evidence.options = {**dataclasses.asdict(plan), "sync": evidence.timing.sync, **evidence.options}
+        self.recorder = Recorder(evidence)
+        self.observers = observers = Observers(self.recorder, is_from_start, lasting)
+        self.roots = roots or RootWatch(self.recorder, observers.lasting, observers.wrappers, self.give_up)
+        self.inputs = InputWatch(evidence)
         self.keeps_discovering = False  # where the script builds a model for each step
-        self.done = False
+        self.done = self.will_stop = False
+        self.cupti_stays: str | None = None  # the note that says so
         self._lock = threading.RLock()
-        self._is_busy = False
-        before_any_profiler(self.recorder, self.observers.stack, partial(self.close, _OWN_PROFILER))
+        self._is_busy = self._has_traced = False
+        self._why_untraced: str | None = None
+        self._measured_thread: int | None = None  # of a server's threads, the one whose step is being measured
+        before_any_profiler(self.recorder, observers.stack, partial(self.close, _OWN_PROFILER))
         if hasattr(os, "register_at_fork"):  # it keeps the callback for ever
             os.register_at_fork(after_in_child=partial(_leave_forked_child, weakref.ref(self)))
         self._begin()
 
+    def save_in(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._recording.folder = folder or self._recording.folder
+
+    def forbid_tracing(self, why: str) -> None:
+        self._why_untraced = why
+        self._recording.stop_tracing(why)
+
+    def has_traced(self) -> bool:
+        return self._has_traced or self._recording.tracing is not None
+
     def restart(self) -> None:
         """What was taken for steps was not."""
-        self._exclusively(self._restart)
+        self._exclusively(self._restart, wait=True)
+
+    def serve(self) -> None:
+        """From now on each step begins with begin_step(), on any thread. One at a time is measured."""
+        self._exclusively(partial(self._restart, serves=True), wait=True)
+
+    def begin_step(self) -> None:
+        if not self.done and self._measured_thread is None and not self.observers.captures.is_capturing():
+            self._exclusively(self._begin_step)
+
+    def measures_this_thread(self) -> bool:
+        return self._measured_thread == threading.get_ident() and not self.done
 
     def step(self, kind: str = STEP, is_extra: bool = False) -> None:
-        if not (self.done or self.observers.captures.is_capturing()):  # while a CUDA graph is recorded nothing runs
+        if self.evidence.serves:
+            if self.measures_this_thread():
+                self._exclusively(partial(self._step, kind, is_extra), wait=True)
+                self._measured_thread = None
+        elif not (self.done or self.observers.captures.is_capturing()):  # while a CUDA graph is recorded nothing runs
             self._exclusively(partial(self._step, kind, is_extra))
 
-    def _exclusively(self, action: Callable[[], None]) -> None:
+    def _exclusively(self, action: Callable[[], None], wait: bool = False) -> None:
         """A step that ends while diag is dealing with another, on some thread or in a signal handler, is left out."""
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(timeout=_BUSY_WAIT_S if wait else 0):
             return
         was_busy, self._is_busy = self._is_busy, True
         try:
@@ -102,16 +135,28 @@ class ScriptRun:
     def _begin(self) -> None:
         self.pace, self._threads = ScriptPace(self.plan, self.evidence), set[int]()
         program = Program(self.roots.modules, self._devices, self.roots.forward_ranges)
-        self._recording = Recording(self.observers, program, self.pace, self.evidence_folder)
-        self._schedule = Schedule(self._recording, MEASURING)
+        self._recording = Recording(self.observers, program, self.pace, self.folder or Path())
+        self._recording.is_traceable = self._why_untraced is None
+        self._schedule = Schedule(self._recording, self._passes)
         self.roots.discover()
         self._schedule.resume()
 
-    def _restart(self) -> None:
+    def _restart(self, serves: bool = False) -> None:
         self._schedule.close()
-        evidence = self.evidence
+        self._has_traced, evidence = self.has_traced(), self.evidence
+        if self._recording.tracing and self._recording.tracing.is_open:
+            raise DiagError("the steps moved to another thread in the middle of a trace.")
         evidence.timing, evidence.tracing, evidence.host_log = TimingLog(), TracingLog(), None
+        evidence.serves |= serves
+        evidence.warnings = [warning for warning in evidence.warnings if warning != _MANY_THREADS]
         self._begin()
+
+    def _begin_step(self) -> None:
+        if self._measured_thread is None:
+            self._measured_thread = threading.get_ident()
+            if self._schedule.steps_wanted == IDLE:
+                self._schedule.resume()
+                self._take_turns()
 
     def _devices(self) -> list[torch.device]:
         self.roots.discover(self.keeps_discovering)
@@ -119,15 +164,28 @@ class ScriptRun:
 
     def _step(self, kind: str, is_extra: bool) -> None:
         mark_progress()
-        if not self._follow_thread():
+        if not (self.evidence.serves or self._follow_thread()):
             return
         self.pace.count_step(kind, is_extra)
         self._schedule.step_ended(kind)
+        self._take_turns()
+
+    def _take_turns(self) -> None:
         while not (self._schedule.steps_wanted or self._schedule.is_finished):
             self.save()  # between turns, in case the script is killed
             self._schedule.resume()
         if self._schedule.is_finished:
+            self._detach_cupti()
             self.close()
+
+    def _detach_cupti(self) -> None:
+        device = self._recording.devices[0]
+        if self.has_traced() and device.type == "cuda" and not (self.will_stop or is_simulated(self.evidence.device)):
+            reason = "a server's threads may call CUDA while they are detached" if self.evidence.serves else None
+            if reason := reason or cupti.why_not_detach():
+                self.cupti_stays = None if cupti.is_detached_by_kineto() else _CUPTI_STAYS.format(reason)
+            elif not (is_in_backward() or kineto.is_profiling()):
+                cupti.detach(device)
 
     def _follow_thread(self) -> bool:
         """Whether the schedule can go on from here. While the profiler runs, it can only on the profiler's thread."""
@@ -146,10 +204,6 @@ class ScriptRun:
             raise error
         if not self.done:
             self.close(self._said_at_once(error))
-
-    def slows_what_follows(self) -> bool:
-        has_traced_cuda = self._recording.tracing is not None and self._recording.devices[0].type == "cuda"
-        return has_traced_cuda and not is_simulated(self.evidence.device) and os.environ.get("TEARDOWN_CUPTI") != "1"
 
     def explain(self, error: BaseException) -> None:
         """Adds what the script's own traceback cannot say. Call it after close()."""
@@ -178,7 +232,7 @@ class ScriptRun:
         """What went wrong, if anything did."""
         has_finished = self._schedule.is_finished
         try:
-            with nullcontext() if self.will_stop else self.observers.stack:
+            with self.observers.stack:
                 self._schedule.close()
                 self._describe()
         except Exception as error:
@@ -193,8 +247,9 @@ class ScriptRun:
         evidence = self.evidence
         if not evidence.is_live:  # the script has not finished warming up
             accelerator.describe(evidence, accelerator.devices_in_use()[0])
-        if self.slows_what_follows():
-            evidence.notes.append(CUPTI_STAYS)
+        if self.cupti_stays:
+            evidence.notes.append(self.cupti_stays)
+        self.observers.start_up.finish(self.observers.wrappers.compiled_models())
         if self.pace.steps_seen:
             self.observers.report()
         if evidence.tracing.trace:
@@ -212,10 +267,12 @@ class ScriptRun:
         self.save()
 
     def save(self) -> None:
+        if self.folder is None:
+            return
         with suppress(OSError):  # the script may have cleared the folder that --out lies in
-            self.evidence_folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            store.save(self.evidence_folder / store.EVIDENCE, self.evidence)
+            store.save(self.folder / store.EVIDENCE, self.evidence)
         except DiagError as error:
             if not self.done:
                 raise
@@ -230,8 +287,8 @@ class ScriptRun:
         return why
 
     def leave_forked_child(self) -> None:
-        if not self.done or self.will_stop:
-            self.done, self.will_stop = True, False
+        if not self.done:
+            self.done = True
             with self.observers.stack, suppress(ValueError):  # another thread was inside the schedule at the fork
                 self._schedule.close()
 

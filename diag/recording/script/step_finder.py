@@ -3,31 +3,32 @@
 Where the script records those in a CUDA graph of its own, the replays of that graph are the steps.
 """
 
-import inspect
-import sys
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from itertools import islice
-from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
-from diag.errors import DiagError
 from diag.recording import locations
-from diag.recording.hooks.patching import Leave, Watch, hide_from_dynamo, watch_calls
-from diag.recording.hooks.torch_internals import unwrapped
+from diag.recording.hooks.functions import Call, function_of, watch_function
+from diag.recording.hooks.patching import Leave
+from diag.recording.hooks.torch_internals import is_being_traced, unwrapped
 from diag.recording.instruments.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
-from diag.recording.observers.model_inputs import InputWatch, largest_shape
+from diag.recording.observers.model_inputs import largest_shape
 from diag.recording.observers.wrappers import Wrapper
-from diag.recording.script.script_run import ScriptRun
+from diag.recording.schedule.runner import STEP
+from diag.recording.script.function_search import FunctionSearch
+from diag.recording.script.request_search import RequestSearch
+from diag.recording.script.serving import Serving
+
+if TYPE_CHECKING:
+    from diag.recording.script.process import WatchedProcess
 
 _REBUILDS = 8
-SEARCH_MINUTES = 10  # for the function that --step names. Until it is found, every Python call is slower
 
 
 class _CallSite(NamedTuple):
@@ -51,16 +52,15 @@ class _Identity(NamedTuple):
 
 
 class StepFinder:
-    def __init__(self, run: ScriptRun, wanted: str | None, after_step: Callable[[], None]) -> None:
-        self.run, self.wanted, self._after_step = run, wanted, after_step
+    def __init__(self, process: "WatchedProcess") -> None:
+        self._process, self.wanted, self._hooks = process, process.settings.step, ExitStack()
         self.steps = 0  # of those that the plan counts, and so the same on every rank
         self.source: Any = None  # the optimizer, module or function that marks steps
-        self.has_optimizer = False
+        self.trains = False  # the process has an optimizer
+        self._source_thread = 0
         self._called: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._latest_at: WeakValueDictionary[_CallSite, Any] = WeakValueDictionary()
         self._rebuilds: Counter[_CallSite] = Counter()
-        self._watched_optimizers: set[type] = set()
-        self._stepping: set[int] = set()  # the threads that are inside an optimizer's step
         self._captured_a_step = False
         self._step_graphs: set[int] = set()
         self._graphed_models: set[int] = set()
@@ -71,19 +71,20 @@ class StepFinder:
         self._has_run_forward = False  # in this step
         self._newest_optimizer = 0
         self._trains_at: locations.Frames = []
-        self._inputs = InputWatch(run.evidence)
-        self._is_capturing = run.observers.captures.is_capturing
-        self._watch(torch.cuda.CUDAGraph, "capture_end", self._on_capture_end)
-        self._watch(torch.cuda.CUDAGraph, "replay", self._on_replay)
-        run.roots.on_call = self._on_root
-        self._cannot_search = wanted not in (None, "optimizer", "module") and sys.getprofile() is not None
-        if wanted in (None, "optimizer"):
-            self._watch(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
-        elif wanted != "module" and not self._cannot_search:
-            self._search_ends_s = time.monotonic() + SEARCH_MINUTES * 60
-            self._search = Watch(self._on_wanted_name, run.give_up)
-            sys.setprofile(self._on_any_call)
-            run.observers.stack.callback(self._stop_searching)
+        self._is_capturing = process.captures.is_capturing
+        self._requests = RequestSearch(self._hooks, process.serve, process.give_up)
+        self._search: FunctionSearch | None = None
+        if self.wanted and self.wanted not in ("optimizer", "module"):
+            self._search = FunctionSearch(self.wanted, self._on_wanted_name, process.check_search, process.give_up)
+            self._hooks.callback(self._search.stop)
+
+    @property
+    def has_optimizer(self) -> bool:
+        """One whose steps are to be taken for the steps."""
+        return self.trains and self.wanted in (None, "optimizer")
+
+    def close(self) -> None:
+        self._hooks.close()
 
     def advice(self) -> str | None:
         """Why no step was found, where that is known."""
@@ -92,89 +93,89 @@ class StepFinder:
                 "The script creates an optimizer but never calls its step(). To treat model calls as steps, use "
                 "--step module."
             )
-        if self.source is None and self._cannot_search:
+        if self.source is None and self._search and not self._search.is_possible:
             return f"diag cannot look for a function '{self.wanted}' while a Python profiler runs. Leave out --step."
         if self.source is None and self.wanted not in (None, "module"):
             return (
                 f"Nothing named '{self.wanted}' was called. --step takes 'optimizer', 'module', or the name of a "
-                "class or function."
+                "class, a function or a coroutine."
             )
         return None
 
-    def _watch(self, owner: Any, name: str, on_call: Callable[..., Leave | None]) -> None:
-        watch_calls(self.run.observers.stack, owner, name, on_call, self.run.give_up)
-
-    def _choose(self, marker: Any, words: str) -> None:
-        if self.source is not None:
-            self.run.restart()
-        self.steps = 0
-        self.source, self.run.keeps_discovering = marker, isinstance(marker, _CallSite)
-        self.run.evidence.environment["step"] = words
+    def _choose(self, marker: Any, words: str, steps_before: int = 0) -> None:
+        self.steps, self.source, self._source_thread = 0, marker, threading.get_ident()
+        self._process.choose(words, steps_before)
+        if not self._process.is_closed:
+            self._process.run.keeps_discovering = isinstance(marker, _CallSite)
 
     def _follows_optimizer(self) -> bool:
         return isinstance(self.source, _Identity) and issubclass(self.source.kind, torch.optim.Optimizer)
 
     def _step(self, next_kind: str = TRAIN, is_extra: bool = False) -> None:
-        if self.run.done and not self.run.will_stop:
-            return
         if self._is_capturing():
             self._captured_a_step = True
             return
         ended, self._kind, self._has_run_forward = self._kind, next_kind, False
-        self.run.step(ended, is_extra)
         self.steps += not is_extra
-        self._after_step()
+        self._process.loop_step(ended, is_extra)
 
-    def _on_capture_end(self, graph: Any) -> None:
+    def _call_step(self, kind: str) -> Leave | None:
+        """A call of the model or a replay of its graph. In a loop it ends one step and begins the next."""
+        serving = self._process.serving
+        if not (self.trains or (serving and serving.is_working())):
+            self._requests.note_early_call(kind)
+            self._requests.look()
+        if serving := self._process.serving:
+            return self._serve_call(serving, kind, begins_a_step=True)
+        self._step(kind)
+        return None
+
+    def _serve_call(self, serving: Serving, kind: str, begins_a_step: bool) -> Leave | None:
+        kind = STEP if kind in (TRAIN, EVAL) else kind
+        if not serving.is_working():
+            return self._requests.on_lone_call(serving, kind)
+        serving.on_model_call(kind, begins_a_step)
+        return None
+
+    def on_capture_end(self, graph: Any) -> None:
         # With nothing else to go by, as for a graph of plain functions, any graph will do.
         if self._captured_a_step or (self.source is None and not self.has_optimizer and self.wanted is None):
             self._step_graphs.add(id(graph))
         self._captured_a_step = False
 
-    def _on_replay(self, graph: Any) -> None:
-        if id(graph) in self._step_graphs and not self.run.roots.is_running():
-            if self.source is not self._step_graphs:
-                self._choose(self._step_graphs, "from one replay of the script's CUDA graph to the next")
-            self._has_replayed = True
-            self.run.evidence.graphs.own.replays += not self.run.done
-            self._step()
+    def on_replay(self, graph: Any) -> Leave | None:
+        if id(graph) not in self._step_graphs or self._process.roots.is_running():
+            return None
+        if self.source is not self._step_graphs:
+            self._choose(self._step_graphs, "from one replay of the script's CUDA graph to the next")
+        self._has_replayed = True
+        self._process.run.evidence.graphs.own.replays += self._process.is_measuring()
+        return self._call_step(TRAIN)
 
     def _on_captured_call(self, root: Any, inputs: tuple[Any, ...]) -> None:
         if not self.has_optimizer and self.source in (_Identity.of(root), None):
             self._graphed_models.add(id(root))
-            self.run.roots.follow(root)
+            self._process.roots.follow(root)
         if id(root) in self._graphed_models:
             self._captured_a_step = True
-            self.run.evidence.graphs.own.captured_shapes.append(largest_shape(inputs))
+            if not self._process.run.done:
+                self._process.run.evidence.graphs.own.captured_shapes.append(largest_shape(inputs))
 
-    def _on_eager_call(self, inputs: tuple[Any, ...]) -> None:
+    def _on_eager_call(self, inputs: tuple[Any, ...]) -> Leave | None:
         """Beside a replay it is a part of that step. Where the replays have stopped, it is a step itself."""
-        own, had_replayed, self._has_replayed = self.run.evidence.graphs.own, self._has_replayed, False
-        if not had_replayed and not self.run.done:
+        own, had_replayed, self._has_replayed = self._process.run.evidence.graphs.own, self._has_replayed, False
+        if not had_replayed and self._process.is_measuring():
             own.eager_calls, own.eager_shape = own.eager_calls + 1, largest_shape(inputs)
             own.eager_at = own.eager_at if own.eager_at.file else locations.locate(locations.users_stack())
-        if not had_replayed:
-            self._step()
+        return None if had_replayed else self._call_step(TRAIN)
 
-    def _on_new_optimizer(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave:
-        self.has_optimizer, self._newest_optimizer = True, id(optimizer)
-        return partial(self._watch_optimizers, type(optimizer))
+    def on_new_optimizer(self, optimizer: Any) -> None:
+        self.trains, self._newest_optimizer = True, id(optimizer)
 
-    def _watch_optimizers(self, kind: type) -> None:
-        """torch's step hooks cannot serve: Dynamo traces them, and they run inside torch's own profiler range."""
-        if kind not in self._watched_optimizers:
-            self._watched_optimizers.add(kind)
-            self._watch(kind, "step", self._on_optimizer_step)
-
-    def _on_optimizer_step(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave | None:
-        if threading.get_ident() in self._stepping:  # one optimizer inside another
-            return None
-        self._stepping.add(threading.get_ident())
-        return partial(self._after_optimizer_step, optimizer)
-
-    def _after_optimizer_step(self, optimizer: Any) -> None:
-        self._stepping.discard(threading.get_ident())
-        identity = _Identity.of(optimizer)
+    def on_optimizer_step(self, optimizer: Any) -> None:
+        self.trains, identity = True, _Identity.of(optimizer)
+        if not self.has_optimizer or self._process.serving:
+            return
         if self._is_capturing():
             self._captured_a_step = True
             return
@@ -183,7 +184,7 @@ class StepFinder:
         elif id(optimizer) == self._newest_optimizer and type(optimizer) is self.source.kind:
             # Made since the last step, as for each fold or each image: it takes the place of the one before.
             self._optimizers[:1], self.source = [id(optimizer)], identity
-        self._newest_optimizer = 0
+        self._newest_optimizer, self._source_thread = 0, threading.get_ident()
         if identity == self.source or (self._has_run_forward and self.wanted is None):
             self._end_training_step(identity)
 
@@ -194,8 +195,10 @@ class StepFinder:
         self._kind = TRAIN if number == 1 else f"train (optimizer {number})"
         self._step(is_extra=optimizer != self.source)
 
-    def _between_optimizer_steps(self, root: Any) -> None:
+    def _between_optimizer_steps(self, root: Any, inputs: tuple[Any, ...]) -> None:
         """An evaluation pass would otherwise be part of the next training step."""
+        if not self._has_run_forward and id(root) in self._trained and trains(root):
+            self._note_inputs(inputs, is_training=True)
         is_eval = id(root) in self._trained and evaluates(root)
         if self._kind == EVAL and (is_eval or trains(root)):
             self._step(EVAL if is_eval else TRAIN, is_extra=True)
@@ -206,89 +209,117 @@ class StepFinder:
             self._trains_at = locations.users_stack()
         self._has_run_forward |= trains(root)
 
+    def _note_inputs(self, inputs: tuple[Any, ...], is_training: bool) -> None:
+        if self._process.is_measuring():
+            run = self._process.run
+            run.inputs.note(inputs, run.recorder.phase, is_training)
+
     def _note_evaluation(self) -> None:
         """Where its calls part ways with those that train."""
-        if (log := self.run.evidence.host_log) and not log.evaluates_at.file:
+        clock, host_log = self._process.clock.log, self._process.run.evidence.host_log
+        if not clock.evaluates_at.file and self._trains_at:
             own = (frame for frame in locations.users_stack() if frame not in self._trains_at)
-            log.evaluates_at = locations.locate(islice(own, 1))
+            clock.evaluates_at = locations.locate(islice(own, 1))
+        if host_log:
+            host_log.evaluates_at = clock.evaluates_at
 
-    def _on_root(self, root: Any, inputs: tuple[Any, ...]) -> None:
+    def on_root(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
         """A step runs from one call to the next, so it includes the loader and all else between them."""
+        self._process.on_model_call()
+        if self._search:
+            self._search.on_model_call()
         if self.has_optimizer and self.wanted is None and id(root) not in self._trained and _is_training_model(root):
             self._trained.add(id(root))
-            self.run.roots.follow(root)
+            self._process.roots.follow(root)
         if self._is_capturing():
             self._on_captured_call(root, inputs)
         elif self.source is self._step_graphs and id(root) in self._graphed_models:
-            self._on_eager_call(inputs)
+            return self._on_eager_call(inputs)
         elif self._follows_optimizer():
-            if not self._has_run_forward and id(root) in self._trained and trains(root):
-                self._inputs.note(inputs, self.run.recorder.phase, is_training=True)
-            self._between_optimizer_steps(root)
+            if threading.get_ident() == self._source_thread:  # another may evaluate or prefetch meanwhile
+                self._between_optimizer_steps(root, inputs)
         elif self.source == _Identity.of(root):
-            if not self.has_optimizer or isinstance(root, Wrapper):
-                self._inputs.note(inputs, self.run.recorder.phase, is_training=False)
-                self._step(kind_of_call(root, inputs))
+            if not self.has_optimizer or isinstance(root, Wrapper) or self._process.serving:
+                self._note_inputs(inputs, is_training=False)
+                return self._call_step(kind_of_call(root, inputs))
         elif isinstance(self.source, _CallSite) and self.source == _CallSite.of(root):
-            self._step(kind_of_call(root, inputs))
-        elif (self.source is None or isinstance(self.source, _CallSite)) and self._suits(root):
-            self._consider(root, inputs)  # throwaway modules at start-up give way to a model that stays
+            return self._call_step(kind_of_call(root, inputs))
+        elif isinstance(self.source, CodeType):
+            return self._on_root_beside_function(root, inputs)
+        elif self._may_give_way() and self._suits(root):
+            return self._consider(root, inputs)
+        return None
 
-    def _consider(self, root: Any, inputs: tuple[Any, ...]) -> None:
+    def _may_give_way(self) -> bool:
+        """Throwaway modules give way to a model that stays, and a side thread's model to the main thread's."""
+        is_main_threads_turn = threading.get_ident() == threading.main_thread().ident != self._source_thread
+        return (
+            self.source is None
+            or isinstance(self.source, _CallSite)
+            or (is_main_threads_turn and not self._process.serving)
+        )
+
+    def _consider(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
         """What is called once is start-up. So wait for a second call, or for one line to call model after model."""
-        site = _CallSite.of(root)
+        site, kind = _CallSite.of(root), kind_of_call(root, inputs)
         if site not in self._latest_at:  # the one before has been freed
             self._rebuilds[site] += 1
         self._latest_at[site] = root
         if self._called.get(id(root)) is root:
-            self.run.roots.follow(root)
-            self._choose(_Identity.of(root), f"from one call of {_name(root)} to the next")
+            self._process.roots.follow(root)
+            self._choose(_Identity.of(root), f"from one call of {_name(root)} to the next", steps_before=1)
         elif self._rebuilds[site] == _REBUILDS and self.source is None and isinstance(root, torch.nn.Module):
-            self._choose(site, f"from one call of a new {_name(root)} to the next")
+            self._choose(site, f"from one call of a new {_name(root)} to the next", steps_before=_REBUILDS - 1)
         else:
             self._called[id(root)] = root
-            return
-        self._stop_searching()
-        self._kind = kind_of_call(root, inputs)
-        self._step(self._kind)
+            self._requests.note_early_call(kind)
+            return None
+        if self._search:
+            self._search.stop()
+        self._kind = kind
+        return None if self._process.is_closed else self._call_step(kind)
 
     def _suits(self, root: Any) -> bool:
         if self.wanted not in (None, "module"):
             return _name(root) == self.wanted
         if isinstance(root, Wrapper):  # it may hold the optimizer's step; if that shows after all, it takes over
             return True
-        is_model = unwrapped(root) is not root or next(root.parameters(), None) is not None
-        return not self.has_optimizer and (self.wanted == "module" or is_model)
-
-    def _on_any_call(self, frame: FrameType, event: str, value: object) -> None:
-        if event == "call" and frame.f_code.co_name == self.wanted:
-            self._search.enter(frame)
-        elif event == "call" and time.monotonic() > self._search_ends_s:
-            self._stop_searching()
-            self.run.give_up(DiagError(f"nothing named '{self.wanted}' was called in {SEARCH_MINUTES} minutes."))
+        return not self.has_optimizer and (self.wanted == "module" or _is_model(root))
 
     def _on_wanted_name(self, frame: FrameType) -> None:
-        code = frame.f_code
-        first_argument = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        for owner in (sys.modules.get(frame.f_globals.get("__name__", "")), *type(first_argument).__mro__):
-            found = None if owner is None else vars(owner).get(code.co_name)
-            if inspect.isfunction(found) and locations.code_of(found) is code:
-                self._stop_searching()
-                self._watch_function(owner, found, code.co_name)
-                self._choose(code, f"from one call of {code.co_name}() to the next")
-                return
+        if self._process.roots.is_in_compiled_code() or is_being_traced():  # its wrapper is a root of that name
+            return
+        assert self._search
+        if self._search.is_on and (function := function_of(frame)):
+            self._search.stop()
+            self._requests.named = code = frame.f_code
+            watch_function(self._hooks, function, self._on_function_call, self._process.give_up)
+            self._choose(code, f"from one call of {code.co_name}() to the next", steps_before=1)
+            self._requests.note_early_call(STEP)
 
-    def _watch_function(self, owner: Any, function: Callable[..., Any], name: str) -> None:
-        stack, give_up = self.run.observers.stack, self.run.give_up
-        watch_calls(stack, owner, name, lambda *args, **kwargs: self._step(), give_up, stays=inspect.ismodule(owner))
-        if inspect.ismodule(owner):  # `from engine import train_step` has made another name for it
-            for module in list(sys.modules.values()):
-                if type(module) is ModuleType and vars(module).get(name) is function:
-                    setattr(module, name, getattr(owner, name))
+    def _on_function_call(self, /, *args: Any, **kwargs: Any) -> Call | None:
+        process = self._process
+        if not (self.trains or process.serving):
+            self._requests.look_at_named(is_surely_a_server=process.settings.server)
+        if process.serving:
+            return process.serving.handler_call()
+        self._step()
+        return None
 
-    def _stop_searching(self) -> None:
-        if sys.getprofile() == self._on_any_call:
-            sys.setprofile(None)
+    def _on_root_beside_function(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
+        """In a server, the model tells prefill from decode, and may run on another thread than the named function."""
+        serving = self._process.serving
+        if self.trains or not (isinstance(root, Wrapper) or _is_model(root)):
+            return None
+        if not self._process.roots.follows(root):
+            self._process.roots.follow(root)
+        if serving and not serving.is_working():
+            self._requests.look()
+        return self._serve_call(serving, kind_of_call(root, inputs), begins_a_step=False) if serving else None
+
+
+def _is_model(root: Any) -> bool:
+    return unwrapped(root) is not root or next(root.parameters(), None) is not None
 
 
 def _is_training_model(root: Any) -> bool:
@@ -297,6 +328,3 @@ def _is_training_model(root: Any) -> bool:
 
 def _name(root: Any) -> str:
     return root.name if isinstance(root, Wrapper) else type(unwrapped(root)).__name__
-
-
-hide_from_dynamo(StepFinder._on_any_call)

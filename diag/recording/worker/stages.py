@@ -1,5 +1,6 @@
 """One backend under measurement, stage by stage, inside its worker."""
 
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import psutil
 import torch
 from torch.distributions import Distribution
 
@@ -74,6 +76,7 @@ class BackendRun:
         if job.check and job.options.simulate:
             compile_with_graphs(self.observers.stack)
         self._goes_quiet = True
+        self.observers.start_up.begin(time.time() - psutil.Process().create_time(), None)
 
     def perform(self, stage: Stage) -> None:
         {
@@ -102,7 +105,8 @@ class BackendRun:
             turn_off_graph_caches()
         if options.tf32:
             accelerator.set_tf32(options.tf32 == "on")
-        self.workload = workload = load_target(job.target, options, self.device)
+        with self.observers.start_up.part("model"):
+            self.workload = workload = load_target(job.target, options, self.device)
         self.device = workload.device or self.device
         accelerator.make_current(self.device)
         self._describe()
@@ -123,12 +127,14 @@ class BackendRun:
         workload = self.workload
         self.context = Context(workload, self.device, self.recorder, self.job.scratch, self.job.peers)
         self._validates_args = Distribution._validate_args  # torch.compile turns this off for the whole process
-        self._apply_backend()
+        with self.observers.start_up.part("other"):
+            self._apply_backend()
         marks = self.options.mark_step or any(fixes.FIXES[name].marks_steps for name in self.job.fixes)
         self.loop = Loop(workload, self.device, self.options.sync == "step", marks)
         self.state = outputs.State(workload, workload.step is not call_model) if self._checks_outputs else None
         with self._phase(Phase.WARM_UP), self.observers.graphs.watching():
-            self.evidence.timing.first_call_us = self.loop.run(1) * 1e6
+            with self.observers.start_up.part("first_steps"):
+                self.evidence.timing.first_call_us = self.loop.run(1) * 1e6
             self.evidence.timing.compile_cache = compile_cache_state()
             self.loop.run(self.loop.cycle - 1)
         self.loop.find_devices()

@@ -6,6 +6,7 @@ from diag.report.summary.alerts import alerts
 from diag.report.summary.breakdown import breakdown
 from diag.report.summary.closing import closing, notes
 from diag.report.summary.headline import headline
+from diag.report.summary.job import job
 from diag.report.summary.outlook import further_gains, nothing_to_fix
 from diag.report.summary.top_findings import top_findings
 from diag.report.summary.trials import trials
@@ -19,7 +20,7 @@ def summary(results: Results) -> list[list[Block]]:
         return [[*opening, *notes(results)]]
     return [
         opening,
-        list(breakdown(results, focus)),
+        [*job(results, focus), *breakdown(results, focus)],
         list(nothing_to_fix(results, focus)),
         *top_findings(results, focus),
         list(trials(results)),

@@ -26,6 +26,9 @@ def headline(results: Results, focus: Focus) -> Answer:
 
 def _without_comparison(results: Results, focus: Focus) -> Answer:
     run = focus.run
+    if run and (hang := next((finding for finding in run.findings if finding.code == "hang"), None)):
+        where = f" at {place(hang)}" if hang.file else ""
+        return Answer(f"{run.name} hangs{where}.", f"Before that, it took {_time_of(run)}." if run.time_us() else "")
     if run and run.time_us() is not None:
         return _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
     if focus.problems:
@@ -74,6 +77,8 @@ def _of_run(run: Run, problems: list[Problem]) -> list[str]:
         return [f"{takes}, and the other ranks wait {duration(late.cost_us)} of that for it.", *more]
     for finding in causes[:1]:
         what, share = _what(finding), share_of_step(run, finding)
+        if finding.code == "slowdown":
+            return [f"{takes} at first, and then slows down{f' at {place(finding)}' * bool(finding.file)}."]
         if finding.is_occasional() and share > MEAN_DIFFERS - 1:
             typical = f"{run.name} takes {duration(run.time_us())} in a typical step"
             return [f"{typical}, and {what} adds {duration(finding.amortized_us)} to the average step."]

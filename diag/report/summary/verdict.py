@@ -4,7 +4,7 @@ from diag.report.blocks import Answer
 from diag.report.focus import backend_to_use, has_wrong_outputs, is_a_control
 from diag.report.wording import cause_words, limit_of, main_causes, runs_by_name
 from diag.results import NOISE, Comparison, Results
-from diag.units import duration, listed
+from diag.units import duration, listed, plural
 
 _MOSTLY = 0.5  # of the difference
 
@@ -19,7 +19,12 @@ def verdict(results: Results) -> Answer:
 
     first = max(results.comparisons, key=interest)
     sentence, *more = _of_equals(results) if first.verdict == "same" and first.conclusive else _sentences(first)
-    return Answer(sentence, " ".join(filter(None, (*more, _advice(results)))))
+    return Answer(sentence, " ".join(filter(None, (*more, _advice(results), _payback(first)))))
+
+
+def _payback(comparison: Comparison) -> str:
+    steps = comparison.payback_steps
+    return f"Compiling pays for itself after about {plural(float(f'{steps:.2g}'), 'step')}." if steps else ""
 
 
 def in_short(comparison: Comparison) -> str:

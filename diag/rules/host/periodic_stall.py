@@ -18,20 +18,22 @@ RULE = Rule(
     evidence="Timed steps that take over twice the median add over 10% to the mean, and diag samples where the script "
     "is during them. A single pause of under 50 ms does not count, since the machine may have caused it. Nor do "
     "several such pauses in a line that fills much of every step. Evaluation passes count if they recur and take over "
-    "a third of the time. diag can miss work that comes less often than once in --timed steps.",
+    "a third of the time. `diag run` goes on looking to the end of the job, for pauses of 10 ms or more "
+    "that come at least twice.",
     fix="Do that work less often, or in the background.",
     needs=(needs.each_steps_time,),
     explains=Effect.UNEVEN_STEPS,
 )
 STALL_SHARE, EVALUATION_SHARE = 0.1, 1 / 3  # some evaluation is wanted, so it may take more
+EVALUATION_FIX = "Evaluate less often, or on fewer batches."
 SLOWER_THAN_TRACED = 2  # a shared machine's pace can change by nearly this much
 _LOADER = re.compile(r"data/dataloader\.py:")
 _RESTART = re.compile(r"dataloader\.py:(__init__|_shutdown_workers|_get_iterator|__del__)")
-_RUNS_LONG = Activity("other", "takes far longer than usual", RULE.fix)
+RUNS_LONG = Activity("other", "takes far longer than usual", RULE.fix)
 _WORKERS_RESTART = Activity(
     "workers-restart", "the DataLoader's workers start again", "Pass persistent_workers=True to the DataLoader."
 )
-_SURE_STALL_US = 50_000  # one shorter pause may be the machine's doing
+SURE_STALL_US = 50_000  # one shorter pause may be the machine's doing
 
 
 def find(data: RunData) -> Verdicts:
@@ -50,9 +52,9 @@ def find(data: RunData) -> Verdicts:
         activity, where = _activity(log, stalls)
         n_pauses = sum(step - 1 not in of_step for step in of_step)  # slow steps in a row are one
         if is_usual_line(log, excess, stalls[0].at):  # where the machine's own pauses fall
-            is_sure = lost_us / n_pauses > _SURE_STALL_US
+            is_sure = lost_us / n_pauses > SURE_STALL_US
         else:
-            is_sure = n_pauses > 1 or lost_us > _SURE_STALL_US
+            is_sure = n_pauses > 1 or lost_us > SURE_STALL_US
         is_sure &= not mostly(stalls, THE_STEP_ITSELF)
         if (is_sure or _restarting(log, stalls)) and lost_us > STALL_SHARE * (sum(log.steps_us) - lost_us):
             yield RULE.finding(
@@ -81,7 +83,7 @@ def _evaluation(log: HostLog) -> Verdicts:
             log.evaluates_at,
             amortized_us=spent_us / training,
             per_step=passes / training,
-            fix="Evaluate less often, or on fewer batches.",
+            fix=EVALUATION_FIX,
             cause="evaluation",
         )
 
@@ -91,7 +93,7 @@ def _over_before_tracing(data: RunData, log: HostLog) -> Verdicts:
     usual_us = statistics.median(log.steps_us)
     traced_us = data.run.step.wall_us if data.run.step else usual_us
     if usual_us >= SLOWER_THAN_TRACED * traced_us and (line := commonest_line(log)):
-        activity = line.activity or _RUNS_LONG
+        activity = line.activity or RUNS_LONG
         yield RULE.finding(
             f"For about {line.share:.0%} of the timed steps' time this line {activity.doing}. "
             "The traced steps were far shorter.",
@@ -110,5 +112,5 @@ def _restarting(log: HostLog, stalls: list[Stall]) -> Loader | None:
 def _activity(log: HostLog, stalls: list[Stall]) -> tuple[Activity, Location | None]:
     if loader := _restarting(log, stalls):
         return _WORKERS_RESTART, loader.at if loader.at.file else None
-    known = known_activity(stalls) or _RUNS_LONG
+    known = known_activity(stalls) or RUNS_LONG
     return Activity(known.cause, f"this line {known.doing}", known.fix), None

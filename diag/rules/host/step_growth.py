@@ -21,7 +21,7 @@ RULE = Rule(
     meaning="Something grows from step to step, so the loop gets slower or runs out of memory.",
     evidence="The number of backward nodes or hooks, or the size of the model's input, rises in every step. Or tensors "
     "outlive the next step, while the process's memory rises to match. Or the step time rises in each quarter of the "
-    "timed steps, by half in all, and stays high in the traced steps.",
+    "timed steps, by half in all, and stays high in the traced steps. Or it rises in each quarter of the whole job.",
     fix="Detach what is carried from one step to the next, as in state = state.detach().",
     needs=(needs.steps,),
     needs_to_rule_out=(needs.host_log,),

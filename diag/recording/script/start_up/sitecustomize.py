@@ -1,43 +1,43 @@
-"""Python imports this as it starts the user's script, because `diag run` has put this folder on PYTHONPATH.
+"""Python imports this as it starts each process of the job, because `diag run` has put this folder on PYTHONPATH.
 
-So Python itself runs the script, and diag attaches once the script imports torch. Waiting for that import lets the
-script set environment variables first, as many do.
+So Python itself runs the script, and diag attaches once the process imports torch. Waiting for that import lets the
+script set environment variables first, as many do. The job may also start a Python that is too old for diag.
 """
+
+from __future__ import annotations
 
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.machinery import PathFinder
 
 _FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
-_WHAT_DIAG_IMPORTS = sys.stdlib_module_names | {"diag", "msgspec", "nvtx", "psutil"}
-_settings, _script_folder, _process = (
-    os.environ.pop("DIAG_RUN_SETTINGS"),
-    os.environ.pop("DIAG_RUN_FOLDER"),
-    os.getpid(),
-)
+_SETTINGS_VARIABLE = "DIAG_RUN_SETTINGS"
+_settings, _pythons_path, _began_s = os.environ.pop(_SETTINGS_VARIABLE, ""), list(sys.path), time.perf_counter()
 
 
 @contextmanager
 def _importing_for_diag() -> Iterator[None]:
     """A file of the script's may have the name of a module that diag needs. Each then gets its own."""
+    before, path = set(sys.modules), sys.path
+    scripts_folders = [folder for folder in path if folder not in _pythons_path]
 
     def shadowed() -> set[str]:
-        tops = {name.partition(".")[0] for name in sys.modules} & _WHAT_DIAG_IMPORTS
-        found = {top for top in tops if getattr(PathFinder.find_spec(top, [_script_folder]), "loader", None)}
+        needed = sys.stdlib_module_names | {"diag", "msgspec", "nvtx", "psutil"}
+        tops = {name.partition(".")[0] for name in sys.modules} & needed
+        found = {top for top in tops if getattr(PathFinder.find_spec(top, scripts_folders), "loader", None)}
         return {name for name in sys.modules if name.partition(".")[0] in found}
 
     def is_scripts(name: str) -> bool:
-        return str(getattr(sys.modules[name], "__file__", "")).startswith(
-            os.path.join(_script_folder, name.split(".")[0])
-        )
+        places = (os.path.join(os.path.abspath(folder), name.split(".")[0]) for folder in scripts_folders)
+        return str(getattr(sys.modules[name], "__file__", "")).startswith(tuple(places))
 
-    before, path = set(sys.modules), sys.path
     set_aside = {name: sys.modules.pop(name) for name in [*filter(is_scripts, shadowed())]}
-    sys.path = [folder for folder in path if os.path.abspath(folder) != _script_folder]
+    sys.path = sorted(path, key=scripts_folders.__contains__)
     try:
         if "diag" not in sys.modules:
             _import_from("diag", os.path.dirname(_PACKAGE))
@@ -56,32 +56,43 @@ def _import_from(name: str, folder: str) -> None:
     spec.loader.exec_module(module)
 
 
-def _attach() -> None:
-    if os.getpid() != _process:  # a forked child has imported torch
-        return
-    try:
-        with _importing_for_diag():
-            from diag.recording.script.attach import attach
+def _wait_for_torch() -> None:
+    with _importing_for_diag():
+        from diag.recording.hooks.imports import ImportClock, when_imported
 
-        attach(_settings)
-    except Exception as error:  # the script's `import torch` must still succeed
-        print(f"diag cannot measure this script, so the script runs without diag: {error!r}", file=sys.stderr)
+        if os.name == "posix":
+            from diag.recording.script.start_up.inheritance import pass_on
+
+            pass_on(_FOLDER, _SETTINGS_VARIABLE, _settings)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "diag"]:  # the script may have its own
+        del sys.modules[name]
+    imports = ImportClock()
+
+    def attach() -> None:
+        try:
+            with _importing_for_diag():
+                from diag.recording.script.attach import attach
+
+            attach(_settings, imports, time.perf_counter() - _began_s)
+        except Exception as error:  # the script's `import torch` must still succeed
+            imports.stop()
+            print(f"diag cannot measure {sys.executable}, so it runs without diag: {error!r}", file=sys.stderr)
+
+    when_imported(ExitStack(), "torch", attach)
 
 
 def _hide_this_folder() -> None:
-    """From the script, and from the processes that it starts."""
-    sys.path.remove(_FOLDER)
+    sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
     sys.path_importer_cache.pop(_FOLDER, None)
-    _, has_more, users_path = os.environ.pop("PYTHONPATH").partition(os.pathsep)
-    if has_more:
-        os.environ["PYTHONPATH"] = users_path
+    users_path = [folder for folder in os.environ.pop("PYTHONPATH", _FOLDER).split(os.pathsep) if folder != _FOLDER]
+    if users_path:
+        os.environ["PYTHONPATH"] = os.pathsep.join(users_path)
 
 
 def _start() -> None:
     _hide_this_folder()
-    with _importing_for_diag():
-        from diag.recording.hooks.imports import when_imported
-    when_imported(ExitStack(), "torch", _attach)
+    if _settings and sys.version_info >= (3, 10):
+        _wait_for_torch()
     this_module = sys.modules.pop("sitecustomize")
     try:
         if importlib.util.find_spec("sitecustomize"):  # the user's own, which this one was hiding

@@ -1,0 +1,219 @@
+"""Diagnosing somebody's own job from outside: starting it, reporting while it runs, and asking it for a trace."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from diag import store
+from diag.api.in_script import conclude, diagnose_rank, new_evidence
+from diag.api.saving import make_way_for_a_retry
+from diag.diagnose.folder import diagnose_folder, diagnose_unsaved
+from diag.diagnose.whole_job import standstills_in
+from diag.errors import DiagError
+from diag.evidence import Evidence, Manifest
+from diag.gpus import parse_gpus
+from diag.job_evidence import ClockLog
+from diag.privacy import keep_private
+from diag.processes import describe_exit
+from diag.recording import control
+from diag.recording.control import Request
+from diag.recording.isolation.private_files import PrivateFiles
+from diag.recording.launchers import rank_and_world
+from diag.recording.options import check_syntax
+from diag.recording.parent.job_watch import JobWatch
+from diag.recording.parent.script_process import python_command, run_to_its_end
+from diag.recording.plan import Following, ScriptSettings, StepPlan, Supervisor, claim_evidence_folder
+from diag.recording.simulator.environment import compiler_caches, prepare_simulator
+from diag.report.publish import publish
+from diag.report.wording import place
+from diag.results import Results
+from diag.rules.job import hang
+from diag.store import PathLike
+from diag.units import for_log, plural
+
+_ANSWER_WAIT_S = 10
+
+
+def run_script(
+    target: str,
+    arguments: Sequence[str] = (),
+    *,
+    form: str = "script",
+    step: str | None = None,
+    server: bool = False,
+    plan: StepPlan,
+    following: Following,
+    stop: bool = False,
+    simulate: str | None = None,
+    out: PathLike | None = None,
+    output_to_stderr: bool = False,
+) -> Results:
+    """`form` says what the target is: a "script", a "module" or the program of a "command"."""
+    command = _command(target, arguments, form)
+    if simulate is not None:
+        parse_gpus(simulate)
+        prepare_simulator()
+    name = target if form == "module" else Path(target).name
+    folder, evidence_folder = claim_evidence_folder(Path(out) if out else None, target)
+    keep_private(arguments)
+    settings = ScriptSettings(
+        *(str(evidence_folder), Supervisor.of(os.getpid()), name, form == "command", plan, following),
+        *(len(arguments), step, server, stop, simulate),
+    )
+    reports = _ReportsOnTheWay(folder, evidence_folder)
+    watch = JobWatch(settings, reports.on_news, reports.on_standstill)
+    shared = (
+        [evidence_folder.parent, compiler_caches()] if simulate else []
+    )  # all that a simulated job really writes to
+    files = PrivateFiles(shared, folder if rank_and_world() else None) if simulate else None
+    status, interrupted = 1, False
+    try:
+        status, interrupted = run_to_its_end(
+            command, files.command([]) if files else [], settings, watch, output_to_stderr
+        )
+    finally:
+        watch.finish(has_ended_well=not (status or interrupted))
+        where_writes_went = files and files.finish()
+    evidence = _own_evidence(evidence_folder, name, 0 if interrupted else status, form)
+    manifest = store.new_manifest("run", target)
+    try:
+        is_kept = (folder / store.MANIFEST).exists()
+        manifest = store.load(folder / store.MANIFEST, Manifest) if is_kept else manifest
+        manifest.script_status, manifest.interrupted = status, interrupted
+        evidence.notes += [where_writes_went] if where_writes_went else []
+        store.save(evidence_folder / store.EVIDENCE, evidence)
+        if rank_and_world() is None or not is_kept:
+            store.save(folder / store.MANIFEST, manifest)
+    except DiagError as error:
+        results = diagnose_unsaved(manifest, [evidence], str(error))
+    else:
+        results = conclude(folder, evidence_folder)
+    results.script_status, results.interrupted = status, interrupted
+    if results.unsaved and rank_and_world() is None:
+        make_way_for_a_retry(results, folder)
+    return results
+
+
+def _command(target: str, arguments: Sequence[str], form: str) -> list[str]:
+    if form == "command":
+        if not shutil.which(target):
+            raise DiagError(f"{target} is not a program on PATH, or is not executable.")
+        return [target, *arguments]
+    if form == "script":
+        if not Path(target).is_file():
+            raise DiagError(
+                f"{target} does not exist. For a module, use -m. For a program, such as torchrun, put -- first."
+            )
+        check_syntax(Path(target))
+    return python_command(target, arguments, form == "module")
+
+
+def _own_evidence(evidence_folder: Path, name: str, status: int, form: str) -> Evidence:
+    """Of the process that diag started, which may be only a launcher."""
+    file = evidence_folder / store.EVIDENCE
+    evidence = store.load(file, Evidence) if file.exists() else new_evidence(name)
+    if status:
+        kept = " What was captured before that is kept." if any(evidence_folder.parent.glob(f"*/{store.CLOCK}")) else ""
+        what = "command" if form == "command" else "script"
+        evidence.status, evidence.error = "failed", f"The {what} {describe_exit(status)}.{kept}"
+    elif not file.exists():
+        evidence.status, evidence.error = (
+            "failed",
+            (
+                "No Python process of the job ran a model, or it exited before diag could save its measurements. "
+                "diag cannot follow a Python that runs with -E, -I or -S, or one inside a container."
+            ),
+        )
+    return evidence
+
+
+class _ReportsOnTheWay:
+    """A server never ends, and a training job may take days."""
+
+    def __init__(self, folder: Path, evidence_folder: Path) -> None:
+        self._folder, self._evidence_folder = folder, evidence_folder
+        self._traces = -1
+
+    def on_news(self) -> None:
+        if results := self._publish():
+            traces = sum(len(run.whole_run.later_traces) for run in results.runs if run.whole_run)
+            if traces != self._traces:
+                what = "The report is ready" if self._traces < 0 else "The report has a new trace"
+                self._say(f"{what}, and the job goes on: {Path(results.folder or '', store.REPORT_PAGE)}")
+            self._traces = traces
+
+    def on_standstill(self) -> bool:
+        """Another rank may be at work, so each that is running must have been looked at, by its own diag."""
+        running = [channel.parent for channel in self._folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{control.FOLDER}")]
+        deadline = time.monotonic() + _ANSWER_WAIT_S
+        while rank_and_world() and not all(map(self._has_been_seen, running)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.25)
+        if not hang.is_hang(standstills_in(self._folder)):
+            return False
+        if results := self._publish():
+            page = Path(results.folder or "", store.REPORT_PAGE)
+            for finding in (found for run in results.runs for found in run.findings if found.code == hang.RULE.code):
+                self._say(
+                    f"hang{f' at {place(finding)}' * bool(finding.file)}: {finding.message} The stacks are in {page}"
+                )
+        return True
+
+    def _has_been_seen(self, evidence_folder: Path) -> bool:
+        return any(
+            each.folder == evidence_folder.name for found in standstills_in(self._folder) for each in found.processes
+        )
+
+    def _publish(self) -> Results | None:
+        """Of ranks that each have their own diag, the first reports. A joint report locks out a late starter."""
+        job, folder = rank_and_world(), self._folder
+        if job and job[0]:
+            return None
+        with suppress(Exception):  # the report at the end will say what is wrong
+            if job and not all(self._evidence_folder.with_name(f"rank-{rank}").exists() for rank in range(job[1])):
+                results, folder = diagnose_rank(folder, self._evidence_folder, job[1]), self._evidence_folder
+            else:
+                results = diagnose_folder(folder)
+            results.notes.append("The job was still running when this report was written.")
+            return results if publish(results, folder).folder else None
+        return None
+
+    @staticmethod
+    def _say(text: str) -> None:
+        print(f"diag: {for_log(text)}", file=sys.stderr, flush=True)
+
+
+def trigger(run: Path) -> str:
+    """Asks each process of a running job to trace its next steps. Returns what came of that, in words."""
+    if not (run / store.MANIFEST).is_file():
+        raise DiagError(f"{run} is not a run folder. Give the one that `diag run` writes to.")
+    folders = [channel.parent for channel in run.glob(f"{store.EVIDENCE_FOLDERS}/*/{control.FOLDER}")]
+    pulses = {folder: store.load(folder / store.CLOCK, ClockLog).pulse for folder in folders}
+    if not (running := [folder for folder, pulse in pulses.items() if not pulse.has_ended]):
+        raise DiagError(f"No process in {run} is running steps. The job has ended, or has not reached its first step.")
+    if not (asked := [folder for folder in running if pulses[folder].traces_left]):
+        raise DiagError("The job has made all the traces that it may. To allow more, start it with --max-traces.")
+    try:
+        for folder in asked:
+            control.send(folder, Request.TRACE)
+    except PermissionError:
+        raise DiagError("Only the user who started the job can trigger a trace.") from None
+    deadline = time.monotonic() + _ANSWER_WAIT_S
+    while (
+        silent := [each for each in asked if control.is_pending(each, Request.TRACE)]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for folder in silent:
+        control.withdraw(folder, Request.TRACE)
+    if silent == asked:
+        raise DiagError(
+            f"The job did not answer within {_ANSWER_WAIT_S} seconds. It may have been killed, or suspended."
+        )
+    missing = f" {plural(len(silent), 'other process')} did not answer." if silent else ""
+    tracing = plural(len(asked) - len(silent), "process")
+    return f"{tracing} will trace the next steps.{missing} diag then updates {run / store.REPORT_PAGE}"

@@ -1,0 +1,142 @@
+"""Watches one Python function, whoever holds it: a web framework's route table, a closure, or another module's name.
+
+The function keeps its identity, and gets code that calls a copy of itself. That code stays when the watch ends.
+"""
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from functools import partial
+from types import CodeType, FrameType, FunctionType, SimpleNamespace, coroutine
+from typing import Any, cast
+
+from diag.recording.hooks.patching import Leave, OnError, Watch, make_transparent, watch_calls
+
+_RELAY = """
+def outer({cells}):
+    {prefix}def relay(*args, _diag_call, **kwargs):
+        if False:
+            [{cells}]
+        try:
+            return ({waiting}_diag_call(*args, **kwargs))
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__.tb_next
+            raise
+    return relay
+"""
+
+
+class Call:
+    """One call of the watched function. Only a coroutine or a generator is suspended and resumed."""
+
+    def suspended(self) -> None:
+        pass
+
+    def resumed(self) -> None:
+        pass
+
+    def ended(self, has_failed: bool) -> None:
+        pass
+
+
+def function_of(frame: FrameType) -> FunctionType | None:
+    """None for what cannot be watched: an asynchronous generator, or code that is in no function."""
+    code = frame.f_code
+    if code.co_flags & inspect.CO_ASYNC_GENERATOR or not code.co_flags & inspect.CO_OPTIMIZED:
+        return None
+    # By name first: that is far quicker, and gc.freeze() hides a function from the collector.
+    classes = [each for each in list(frame.f_globals.values()) if issubclass(type(each), type)]
+    for namespace in (frame.f_globals, *map(vars, classes)):
+        found = namespace.get(code.co_name)
+        while type(found) is FunctionType and found.__code__ is not code:
+            found = vars(found).get("__wrapped__")
+        if type(found) is FunctionType:
+            return found
+    return next((each for each in gc.get_referrers(code) if type(each) is FunctionType), None)
+
+
+def watch_function(stack: ExitStack, function: Any, on_call: Callable[..., Call | None], on_error: OnError) -> None:
+    """`on_call` gets the arguments. It cannot change the call or make it fail."""
+    code = function.__code__
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    copy.__module__, copy.__doc__, copy.__annotations__ = (
+        function.__module__,
+        function.__doc__,
+        function.__annotations__,
+    )
+    vars(copy).update(vars(function))
+    watched = SimpleNamespace(call=copy)
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_GENERATOR):
+        watch = Watch(cast(Any, on_call), on_error)
+        stack.callback(watch.stop)
+        watched.call = partial(_drive, watch, copy)
+    else:
+        watch_calls(stack, watched, "call", partial(_around_plain_call, on_call), on_error)
+    function.__wrapped__ = copy  # where inspect finds the signature and the source
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_diag_call": watched.call}
+    function.__code__ = _relay_for(code)
+
+
+def _relay_for(code: CodeType) -> CodeType:
+    """Of the same kind, and with as many free variables, or Python would refuse it."""
+    is_coroutine, is_generator = code.co_flags & inspect.CO_COROUTINE, code.co_flags & inspect.CO_GENERATOR
+    source = _RELAY.format(
+        cells=", ".join(code.co_freevars),
+        prefix="async " if is_coroutine else "",
+        waiting="await " if is_coroutine else "yield from " if is_generator else "",
+    )
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    relay = scope["outer"](*code.co_freevars)
+    flags = relay.__code__.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE
+    relay.__code__ = relay.__code__.replace(co_name=code.co_name, co_flags=flags)
+    make_transparent(relay)
+    return relay.__code__
+
+
+def _around_plain_call(on_call: Callable[..., Call | None], /, *args: Any, **kwargs: Any) -> Leave | None:
+    call, handled = on_call(*args, **kwargs), id(sys.exc_info()[1])
+    return (lambda: call.ended(has_failed=id(sys.exc_info()[1]) != handled)) if call else None
+
+
+def _drive(watch: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+    """What `await` does, with a word to the observer on each side of a suspension."""
+    call, has_failed = None, True
+    try:
+        running = function(*args, **kwargs)
+        call = watch and watch.enter(*args, **kwargs)
+        del args, kwargs  # the function may let go of its arguments
+        advance, values = running.send, list[Any]([None])
+        while True:
+            try:
+                values = [advance(values.pop())]
+            except StopIteration as stop:
+                has_failed = False
+                return stop.value
+            if call:
+                watch.leave(call.suspended)
+            try:
+                advance, values = running.send, [(yield values.pop())]
+            except GeneratorExit:
+                running.close()
+                raise
+            except BaseException as error:
+                advance, values = (
+                    running.throw,
+                    [error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)],
+                )
+            if call:
+                watch.leave(call.resumed)
+    except BaseException as error:
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        raise
+    finally:
+        if call:
+            watch.leave(partial(call.ended, has_failed))
+
+
+coroutine(_drive)  # marks it in place, so that it can be awaited
+make_transparent(_drive)

@@ -1,0 +1,55 @@
+"""Detaches CUPTI after the last trace, where that is safe. docs/real-gpus.md has the reasons and their sources."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from diag.recording import locations
+from diag.recording.hooks import kineto
+from diag.recording.instruments import accelerator
+from diag.recording.observers.other_threads import stacks_now
+
+_VARIABLE = "TEARDOWN_CUPTI"
+_FIRST_SAFE_CUDA = (12, 6)
+_LONGEST_WAIT_S, _CALL_EVERY_S = 5.0, 0.002
+
+
+def is_detached_by_kineto() -> bool:
+    return os.environ.get(_VARIABLE) == "1"
+
+
+def why_not_detach() -> str | None:
+    """Kineto finalises CUPTI as the next CUDA call returns, on whichever thread, and takes no lock for it."""
+    if _VARIABLE in os.environ:
+        return f"{_VARIABLE} is set"
+    if torch.version.hip or tuple(map(int, str(torch.version.cuda).split(".")[:2])) < _FIRST_SAFE_CUDA:
+        return "detaching them is safe only from CUDA 12.6 on"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "NCCL's threads may call CUDA while they are detached"
+    others = (stack for thread, stack in stacks_now().items() if thread != threading.get_ident())
+    files = {code.co_filename for stack in others for code, _ in stack}
+    if any(locations.is_users(file) or locations.is_torch(file) for file in files):
+        return "another thread may call CUDA while they are detached"
+    return None
+
+
+def detach(device: torch.device) -> None:
+    """With a session of its own, since Kineto detaches only as one ends. The program never sees the variable."""
+    kineto.start(device, with_shapes=False, with_stacks=False)
+    before = _threads()
+    os.putenv(_VARIABLE, "1")
+    try:
+        kineto.stop()
+        kinetos, deadline = _threads() - before, time.monotonic() + _LONGEST_WAIT_S
+        while kinetos & _threads() and time.monotonic() < deadline:  # it would hang the exit if no call came
+            accelerator.synchronize(device)
+            time.sleep(_CALL_EVERY_S)
+    finally:
+        os.unsetenv(_VARIABLE)
+
+
+def _threads() -> set[str]:
+    return {task.name for task in Path("/proc/self/task").glob("*")}

@@ -1,0 +1,311 @@
+"""One process of a job, from its import of torch to its end: its recordings, and the clock between them."""
+
+import atexit
+import multiprocessing.util
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Literal
+
+import torch
+
+from diag.errors import DiagError
+from diag.evidence import Evidence, Phase
+from diag.job_evidence import LaterRecording, Pulse
+from diag.recording.failures import Fault, fault_of
+from diag.recording.instruments import accelerator
+from diag.recording.plan import ScriptSettings, StepPlan
+from diag.recording.recorder import is_from_signal_handler
+from diag.recording.script.clock import Clock, Step
+from diag.recording.script.identity import Identity, claim_identity, let_diag_read_stacks, own_identity
+from diag.recording.script.reporter import Reporter
+from diag.recording.script.script_run import ScriptRun
+from diag.recording.script.serving import Serving
+from diag.recording.script.step_finder import StepFinder
+from diag.recording.script.step_hooks import StepHooks
+from diag.recording.stopping import Stopper
+
+SEARCH_MINUTES = 10  # for the function that --step names
+_SEARCH_BESIDE_ANOTHER_S = 10  # in a process with no model, once another has steps
+_IDLE_TRACE_S = 60  # a server's trace is saved once no request has come for this long
+_FORKS_HELPERS = re.compile(r"/torch/(utils/data|_inductor)/|/subprocess\.py$")
+_RANKS_END_TOGETHER = "With --stop, every rank ends after {} steps, but this rank needed more. Raise --traced."
+_FORKED_FROM_TRACED = (
+    "This process was forked from one that had run the profiler, whose threads it lacks. So diag only timed its steps."
+)
+
+
+class _ThreadState(threading.local):
+    step: Step | None = None
+    was_measured = True
+
+
+class WatchedProcess:
+    _first: ScriptRun | None
+    _run: ScriptRun | None
+
+    def __init__(self, settings: ScriptSettings, is_the_script: bool) -> None:
+        self.settings, self.hooks = settings, ExitStack()
+        self.is_closed = self._may_not_trace = False
+        self._start_afresh(own_identity(settings) if is_the_script else None)
+        first = ScriptRun(settings.plan, self._new_evidence(), not settings.following.on_demand, lasting=self.hooks)
+        first.will_stop, first.roots.on_error = settings.stop, self.give_up
+        first.save_in(self._identity.folder if self._identity else None)
+        self._first = self._run = first
+        self.roots, self.captures = first.roots, first.observers.captures
+        self.finder = StepFinder(self)
+        StepHooks(self)
+        atexit.register(self._at_exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+        let_diag_read_stacks(settings)
+        if settings.simulate:
+            self._plain_excepthook, sys.excepthook = sys.excepthook, self._end_an_endless_loop
+
+    def _start_afresh(self, identity: Identity | None) -> None:
+        self._identity, self._is_the_script = identity, identity is not None
+        self.pulse = Pulse(host=socket.gethostname(), pid=os.getpid(), traces_left=self.settings.following.max_traces)
+        self.clock, self._thread, self._lock = Clock(self.pulse), _ThreadState(), threading.RLock()
+        self.serving: Serving | None = None
+        self.stepping: set[int] = set()  # the threads that are in a step
+        self._first = self._run = None
+        self._concluded: ScriptRun | None = None
+        self._reporter: Reporter | None = None
+        self._stopper: Stopper | None = None
+        self._wanted_trace: Literal["slowdown", "request"] | None = None
+        self._disturbances, self._began_s, self._stepped_s = 0, time.monotonic(), time.monotonic()
+
+    @property
+    def run(self) -> ScriptRun:
+        """The latest recording. A forked child has none until it needs one."""
+        if self._run is None:
+            self._first = self._run = self._new_run(self.settings.plan, None, not self.settings.following.on_demand)
+        return self._run
+
+    def is_measuring(self) -> bool:
+        return self._run is not None and not self._run.done
+
+    def on_model_call(self) -> None:
+        if self._run and not self._run.done:
+            self._run.observers.start_up.on_model_call()
+
+    def choose(self, words: str, steps_before: int) -> None:
+        """The finder has settled on what marks a step, in place of whatever did."""
+        if torch.utils.data.get_worker_info() or not self._begin_reporting():
+            return self.close()
+        if self.pulse.steps_of_any_kind:
+            self.run.restart()
+        self.clock.forget_steps()
+        self.clock.log.steps, self._thread.step = steps_before, None
+        self.run.evidence.environment["step"] = words
+        return None
+
+    def serve(self) -> Serving | None:
+        """From now on the steps are a server's. A loop that came before, however long, was its warm-up."""
+        with self._lock:
+            if self.serving is None and self._identity and not (self.finder.trains or self.is_closed):
+                if self.run.done and (first := self._first):
+                    self._first = self._run = self._new_run(
+                        first.plan, first.folder, not self.settings.following.on_demand
+                    )
+                    self._run.evidence.compiler, self._run.evidence.start_up = (
+                        first.evidence.compiler,
+                        first.evidence.start_up,
+                    )
+                self.run.serve()
+                self.clock.forget_steps()
+                self.stepping, self.serving = set(), Serving(self)
+                self.clock.log.requests = self.serving.log
+        return self.serving
+
+    def loop_step(self, kind: str, is_extra: bool) -> None:
+        """One step ends, and the next begins."""
+        self.end_step(kind, is_extra, has_overlapped=False)
+        self.stepping = {threading.get_ident()}
+        self._begin_clocking()
+
+    def begin_step(self) -> None:
+        self.stepping.add(threading.get_ident())
+        self.run.begin_step()
+        self._begin_clocking()
+
+    def _begin_clocking(self) -> None:
+        self._thread.was_measured = self.is_measuring()
+        self._thread.step = self.clock.begin_step(is_clocked=not self._thread.was_measured)
+
+    def end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None:
+        if self.is_closed:
+            return
+        run, thread, self._stepped_s = self.run, self._thread, time.monotonic()
+        first_steps = None if thread.was_measured or has_overlapped or not self._first else self._first.evidence
+        with self._lock:
+            if self.clock.end_step(thread.step, kind, is_extra, first_steps) and self.settings.following.watch:
+                self._wanted_trace = self._wanted_trace or "slowdown"
+        if self.serving:
+            self.stepping.discard(threading.get_ident())
+            self.serving.log.overlapped_steps += has_overlapped and run.measures_this_thread()
+        if not run.done:
+            self._disturbances += self._is_tracing()
+            run.step(kind, is_extra)
+            self._disturbances += self._is_tracing()
+        if run.done and run is not self._concluded:
+            self._conclude(run)
+        if self._stopper:
+            self._stop_if_due(self._stopper)
+        elif self._wanted_trace and run.done:
+            self._trace_again(self._wanted_trace)
+
+    def disturbances(self) -> int:
+        return self._disturbances
+
+    def ask_for_trace(self) -> None:
+        self._wanted_trace = "request"
+
+    def is_in_step(self) -> bool:
+        """False where all that is known is that the model has not been called again."""
+        return self.finder.trains or self.serving is not None or self.roots.is_running_anywhere()
+
+    def save_an_idle_trace(self) -> None:
+        """On the background thread."""
+        if (
+            self.serving
+            and not self.stepping
+            and self._is_tracing()
+            and time.monotonic() - self._stepped_s > _IDLE_TRACE_S
+        ):
+            self.run.close("No request came for a minute, so diag saved the trace as it was.")
+            self._conclude(self.run)
+
+    def check_search(self) -> None:
+        """Once a second, while the function that --step names has not been called."""
+        searched_s, wanted = time.monotonic() - self._began_s, self.settings.step
+        has_model = self._run is not None and self._run.observers.start_up.has_model
+        is_elsewhere = searched_s > _SEARCH_BESIDE_ANOTHER_S and self.settings.has_steps()
+        if self._is_the_script and searched_s > SEARCH_MINUTES * 60 and not is_elsewhere:
+            self.give_up(DiagError(f"nothing named '{wanted}' was called in {SEARCH_MINUTES} minutes."))
+        elif torch.utils.data.get_worker_info() or searched_s > SEARCH_MINUTES * 60 or (is_elsewhere and not has_model):
+            self.close()
+
+    def give_up(self, error: Exception) -> None:
+        """No fault of diag's may reach the script. With --stop, steps must still be seen."""
+        try:
+            self.run.give_up(error)
+        finally:
+            if not (self.settings.stop or is_from_signal_handler(error)):
+                self.close()
+
+    def close(self) -> None:
+        was_closed, self.is_closed = self.is_closed, True
+        if not was_closed:
+            with self.hooks:
+                if self._run:
+                    self._run.close(self.finder.advice())
+                if self._reporter:
+                    self.pulse.has_ended = True
+                    self._reporter.close()
+
+    def _new_evidence(self) -> Evidence:
+        identity, settings = self._identity, self.settings
+        evidence = Evidence(name=identity.name if identity else settings.name, rank=identity.rank if identity else None)
+        evidence.options = {"step": settings.step, "simulate": settings.simulate}
+        return evidence
+
+    def _new_run(self, plan: StepPlan, folder: Path | None, traces: bool) -> ScriptRun:
+        evidence, before = self._new_evidence(), self._run
+        run = ScriptRun(plan, evidence, traces, is_from_start=False, roots=self.roots)
+        run.save_in(folder)
+        run.will_stop = self.settings.stop
+        if before:
+            evidence.environment["step"] = before.evidence.environment.get("step", "")
+            run.observers.loaders.in_use[:] = before.observers.loaders.in_use
+            run.keeps_discovering = before.keeps_discovering
+        if self._may_not_trace:
+            run.forbid_tracing(_FORKED_FROM_TRACED)
+        return run
+
+    def _begin_reporting(self) -> bool:
+        """At the first step, so that a process with no steps has neither a folder nor a thread."""
+        with self._lock:
+            if self._reporter is None and not self.is_closed:
+                self._identity = self._identity or claim_identity(self.settings)
+                if identity := self._identity:
+                    self.run.evidence.name, self.run.evidence.rank = identity.name, identity.rank
+                    self.run.save_in(identity.folder)
+                    self._reporter = Reporter(self, identity.folder)
+                    self._stopper = Stopper(identity.folder, self._is_the_script) if self.settings.stop else None
+                    multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # its children skip atexit
+            return self._reporter is not None
+
+    def _is_tracing(self) -> bool:
+        return self.is_measuring() and self.run.recorder.phase in (Phase.TRACED, Phase.OBSERVED)
+
+    def _conclude(self, run: ScriptRun) -> None:
+        self._concluded = run
+        self._disturbances += 1
+        self.pulse.recordings_done += 1
+        self.roots.discover(run.keeps_discovering)
+        if run.cupti_stays and run is self._first and not self.settings.stop:  # now, since the report comes later
+            with suppress(OSError, ValueError):
+                print(f"diag: finished measuring. {run.cupti_stays}", file=sys.stderr)
+
+    def _trace_again(self, reason: Literal["slowdown", "request"]) -> None:
+        with self._lock:
+            self._wanted_trace, later = None, self.clock.log.later
+            if self.pulse.traces_left < 1 or not (self._identity and self.run.done):
+                return
+            self.pulse.traces_left -= 1
+            later.append(
+                LaterRecording(folder=f"later-{len(later) + 1}", first_step=self.clock.log.steps, reason=reason)
+            )
+            self._run = self._new_run(self.settings.plan.for_later(), self._identity.folder / later[-1].folder, True)
+            if self.serving:
+                self._run.serve()
+
+    def _stop_if_due(self, stopper: Stopper) -> None:
+        """Ranks end at a fixed step, however far each has measured: one that left first would fail the rest."""
+        stopper.note_step()
+        last_step = self.settings.plan.total + 1
+        is_a_rank = self._identity is not None and self._identity.rank is not None
+        if self.finder.steps >= last_step if is_a_rank and not self.serving else self.run.done:
+            self.run.close(_RANKS_END_TOGETHER.format(last_step))
+            accelerator.synchronize(*accelerator.devices_in_use())
+            self.close()
+            stopper.end_the_job()
+
+    def _at_exit(self) -> None:
+        was_closed = self.is_closed
+        self.close()
+        error = getattr(sys, "last_value", None)  # what the script died of
+        if self._first and isinstance(error, Exception) and (not was_closed or self._is_the_script):
+            self._first.explain(error)
+
+    def _after_fork(self) -> None:
+        """A child starts again, with the hooks that look for steps. A DataLoader's worker loses those too."""
+        if self.is_closed:
+            return
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+        self._may_not_trace |= any(run.has_traced() for run in (self._first, self._run) if run)
+        self.finder.close()
+        self.roots.after_fork()
+        self._start_afresh(None)
+        let_diag_read_stacks(self.settings)
+        if any(map(_FORKS_HELPERS.search, files)):
+            return self.close()
+        self.finder = StepFinder(self)
+        return self.roots.discover()
+
+    def _end_an_endless_loop(
+        self, kind: type[BaseException], error: BaseException, stack: TracebackType | None
+    ) -> None:
+        """The simulator has stopped a loop whose steps diag has measured, so the script has nothing left to show."""
+        if self._identity and self._concluded and fault_of(error) == Fault.ENDLESS_READS:
+            self.close()
+            Stopper(self._identity.folder, self._is_the_script).end_the_job()
+        self._plain_excepthook(kind, error, stack)

@@ -1,0 +1,191 @@
+"""Tells a server from a loop, and finds what marks its requests.
+
+Either a framework calls a handler of the user's, from an event loop, a pool or a new thread. Or the server's own loop
+blocks on a queue or a socket. Both are only guesses until the handler is called again, or the loop waits again.
+"""
+
+import asyncio
+import inspect
+import multiprocessing.connection
+import multiprocessing.queues
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures.thread import _WorkItem
+from contextlib import ExitStack
+from functools import partial
+from itertools import takewhile
+from types import CodeType, FrameType
+from typing import Any
+
+from diag.recording import locations
+from diag.recording.hooks.functions import Call, function_of, watch_function
+from diag.recording.hooks.patching import Leave, OnError
+from diag.recording.instruments.call_kinds import DECODE
+from diag.recording.schedule.runner import STEP
+from diag.recording.script.serving import Serving
+
+MAX_LOOKS, MAX_HANDLERS = 300, 8  # at a stack, and so a loop soon pays nothing
+_SURE_WAITS, _SURE_THREAD_CHANGES = 2, 4
+_WAITS = (
+    queue.Queue.get,
+    asyncio.Queue.get,
+    multiprocessing.queues.Queue.get,
+    multiprocessing.queues.SimpleQueue.get,
+    multiprocessing.connection.Connection.recv,
+    socket.socket.accept,
+)
+_POOL, _THREAD = _WorkItem.run.__code__, threading.Thread.run.__code__
+
+
+class _ThreadState(threading.local):
+    runs_the_model = False
+    waited_in: tuple[list[CodeType], str, bool] | None = None  # the stack, its place in words, and whether it was idle
+
+
+class RequestSearch:
+    def __init__(self, stack: ExitStack, serve: Callable[[], Serving | None], on_error: OnError) -> None:
+        """`serve` makes the process a server from then on, unless it trains."""
+        self.named: CodeType | None = None  # the function that --step names. Only its calls are requests
+        self._stack, self._serve, self._on_error = stack, serve, on_error
+        self._serving: Serving | None = None
+        self._thread, self._looks_left = _ThreadState(), MAX_LOOKS
+        self._handlers: set[CodeType] = set()
+        self._waits = Counter[CodeType]()  # by the function that waits
+        self._context: tuple[object, ...] = ()
+        self._callers: list[threading.Thread] = []  # of the latest calls, where each was not the one before
+        self._early_calls: list[set[CodeType]] = []
+        self._is_watching_waits = False
+
+    def note_early_call(self, kind: str, about_to_run: Iterable[CodeType] = ()) -> None:
+        """Before diag knows the handler. They still count as requests."""
+        if kind != DECODE and not self._serving and len(self._early_calls) < MAX_HANDLERS:
+            self._early_calls.append({*(frame.f_code for frame in _frames()), *about_to_run})
+
+    def look(self) -> None:
+        """In a call of the model or the named function, outside any request."""
+        self._thread.runs_the_model, thread = True, threading.current_thread()
+        if not self._is_watching_waits:
+            self._is_watching_waits = True
+            for wait in _WAITS:
+                watch_function(self._stack, wait, partial(self._on_wait, wait is socket.socket.accept), self._on_error)
+        if thread not in self._callers[-1:]:
+            self._callers = [*self._callers[-_SURE_THREAD_CHANGES:], thread]
+        context = (thread, asyncio._get_running_loop() and id(asyncio.current_task()))
+        before, self._context = self._context, context
+        waited_in, self._thread.waited_in = self._thread.waited_in, None
+        if self._looks_left > 0 and (context != before or waited_in or self._serving):
+            self._looks_left -= 1
+            self._examine(_frames(), waited_in, is_same_task=context == before)
+
+    def on_lone_call(self, serving: Serving, kind: str) -> Leave:
+        """A server calls its model outside any request that diag knows of."""
+        is_known = bool(self.named or serving.log.marked_by) and not serving.log.is_model_call
+        if is_known and not self.named and kind != DECODE:
+            serving.log.count += any(frame.f_code in self._handlers for frame in _frames())
+        if not is_known:
+            serving.log.marked_by, serving.log.is_model_call = "one call of the model", True
+        return serving.lone_model_call(kind, is_request=not is_known)
+
+    def _examine(self, frames: list[FrameType], waited_in: Any, is_same_task: bool) -> None:
+        codes = [frame.f_code for frame in frames]
+        if waited_in and (is_same_task or not any(map(_is_coroutine, codes))):
+            waiting, place, was_idle = waited_in
+            shared = sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(waiting, codes, strict=False)))
+            is_own_loop = any(map(_is_users, waiting[max(shared - 1, 0) :])) or any(map(_is_coroutine, codes))
+            if not is_own_loop and (handlers := [frame for frame in frames[shared:] if _is_users(frame.f_code)]):
+                return self._try_handler(handlers[0])
+            if not is_own_loop and self.named and not self._serving:  # the library calls the named function itself
+                return self._begin("", set())
+            if is_own_loop or was_idle:
+                self._waits[waiting[-1]] += 1
+                if self._waits[waiting[-1]] >= _SURE_WAITS:
+                    self._begin(f"one turn of the loop that waits at {place}", set(waiting))
+                return None
+        if handler := self._dispatched(frames):
+            self._try_handler(handler)
+        is_in_pool = _POOL in codes and not any(map(_is_users, codes)) and (self.named or not handler)
+        if len(self._callers) > _SURE_THREAD_CHANGES or is_in_pool:
+            self._serving = self._serving or self._serve()
+        return None
+
+    def _dispatched(self, frames: list[FrameType]) -> FrameType | None:
+        """The call that an event loop, a pool or a new thread made for this request."""
+        codes = [frame.f_code for frame in frames]
+        if coroutines := [n for n, code in enumerate(codes) if _is_coroutine(code)]:
+            inside, otherwise = frames[coroutines[0] :], frames[coroutines[-1]]
+        elif _POOL in codes or (_THREAD in codes and not all(caller.is_alive() for caller in self._callers)):
+            inside = frames[codes.index(_POOL if _POOL in codes else _THREAD) + 1 :]
+            otherwise = next((frame for frame in inside if not locations.is_torch(frame.f_code.co_filename)), None)  # type: ignore[assignment]
+        else:
+            return None
+        return next((frame for frame in inside if _is_users(frame.f_code)), otherwise)
+
+    def _try_handler(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code is not self.named and code not in self._handlers and len(self._handlers) < MAX_HANDLERS:
+            self._handlers.add(code)
+            if function := function_of(frame):
+                watch_function(self._stack, function, partial(self._on_handler, code), self._on_error)
+
+    def _on_handler(self, code: CodeType, /, *args: Any, **kwargs: Any) -> Call | None:
+        if not (self._serving and self._serving.log.marked_by) or self._serving.log.is_model_call:
+            self._begin(f"one call of {locations.function_name(code)}()", {code})
+        is_around_named = self.named and any(self.named in call and code in call for call in self._early_calls)
+        return self._serving.handler_call(not self.named) if self._serving and not is_around_named else None
+
+    def look_at_named(self, is_surely_a_server: bool) -> None:
+        """As the named function is called."""
+        assert self.named
+        if is_surely_a_server or _is_coroutine(self.named):
+            return self._begin("", set())
+        self.look()
+        if self._serving:
+            return self._begin("", set())
+        return self.note_early_call(STEP, {self.named})
+
+    def _begin(self, marked_by: str, around: set[CodeType]) -> None:
+        if self.named:
+            marked_by, around = f"one call of {locations.function_name(self.named)}()", {self.named}
+        self._serving = self._serving or self._serve()
+        if (serving := self._serving) and (not serving.log.marked_by or serving.log.is_model_call):
+            serving.log.marked_by, serving.log.is_model_call = marked_by, False
+            serving.log.count += sum(bool(around & call) for call in self._early_calls)
+
+    def _on_wait(self, is_accept: bool, /, waiting_on: Any, block: bool = True, *_: Any, **__: Any) -> Call | None:
+        if not (block and self._thread.runs_the_model):
+            return None
+        caller = sys._getframe(1)
+        while locations.is_observer(caller.f_code.co_filename) and caller.f_back:
+            caller = caller.f_back
+        if self._serving and self._waits[caller.f_code] >= _SURE_WAITS:
+            return None if self.named else self._serving.on_wait()
+        if self._looks_left > 0 and not (self._serving and self._serving.is_working()):
+            self._looks_left -= 1
+            codes = [frame.f_code for frame in _frames()]
+            if not any(locations.is_torch(code.co_filename) for code in codes):  # a DataLoader, or the model itself
+                at = (locations.users_stack() or [(caller.f_code.co_filename, caller.f_lineno)])[-1]
+                # A library's server has already waited in select() by the time that it accepts.
+                self._thread.waited_in = codes, f"{os.path.basename(at[0])}:{at[1]}", not is_accept
+        return None
+
+
+def _frames() -> list[FrameType]:
+    """Outermost first, without diag's own and without the decorators that set the grad mode."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+    return [
+        f for f in frames if not (locations.is_diags(f.f_code.co_filename) or f.f_code.co_name == "decorate_context")
+    ]
+
+
+def _is_users(code: CodeType) -> bool:
+    return locations.is_users(code.co_filename)
+
+
+def _is_coroutine(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_COROUTINE)

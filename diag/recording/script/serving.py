@@ -1,0 +1,186 @@
+"""A server's steps and requests. A thread works in spans, and between them it is idle."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from diag.job_evidence import LATENCY_BASE, Pulse, RequestLog
+from diag.recording.hooks.functions import Call
+from diag.recording.hooks.patching import Leave
+from diag.recording.instruments.call_kinds import DECODE
+from diag.recording.schedule.runner import STEP
+
+PREPROCESSING, POSTPROCESSING = "preprocessing", "postprocessing"  # the kinds of the spans that call no model
+_BATCHED_SHARE = 0.1  # of a loop's turns call the model for more than one input
+
+
+class Steps(Protocol):
+    pulse: Pulse
+
+    def begin_step(self) -> None: ...
+
+    def end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None: ...
+
+    def disturbances(self) -> int:
+        """A number that changes whenever diag's tracing holds requests up."""
+
+
+@dataclass
+class _Request:
+    began_s: float
+    disturbances: int
+    model_calls_before: int
+    inputs: int = 0  # calls of the model, except decode steps
+    first_token_us: float | None = None
+
+
+@dataclass
+class _Span:
+    request: _Request
+    spans_before: int  # how many had begun when this one's step did; -1 if another was under way
+    kind: str | None = None
+
+
+class _ThreadState(threading.local):
+    span: _Span | None = None
+
+
+class Serving:
+    def __init__(self, steps: Steps) -> None:
+        self.log, self._steps = RequestLog(), steps
+        self._thread, self._lock = _ThreadState(), threading.RLock()
+        self._spans_begun = self._working = self._requests = self._model_calls = self._batched_turns = 0
+        self._changed_s: float | None = None
+        self._disturbances = steps.disturbances()
+
+    def is_working(self) -> bool:
+        """On this thread."""
+        return self._thread.span is not None
+
+    def handler_call(self, is_request: bool = True) -> Call | None:
+        """One that runs inside another is a part of that one."""
+        return None if self.is_working() else _HandlerCall(self, is_request)
+
+    def on_model_call(self, kind: str, begins_a_step: bool) -> None:
+        span = self._thread.span
+        assert span
+        request = span.request
+        self._model_calls += 1
+        request.inputs += kind != DECODE
+        if kind == DECODE and request.inputs and request.first_token_us is None:
+            request.first_token_us = (time.perf_counter() - request.began_s) * 1e6
+        if span.kind and (begins_a_step or kind == DECODE):
+            self._end_step(span)
+            self._begin_step(span)
+            span.kind = None
+        span.kind = span.kind or kind
+
+    def lone_model_call(self, kind: str, is_request: bool) -> Leave:
+        """With no request around it that diag knows of."""
+        request = self.new_request()
+        self.begin_span(request)
+        self.on_model_call(kind, True)
+
+        def leave() -> None:
+            self.end_span()
+            self.end_request(request, is_counted=is_request)
+
+        return leave
+
+    def on_wait(self) -> Call:
+        """The server's own loop asks for more work."""
+        if span := self._thread.span:
+            self.end_span()
+            self.end_request(span.request, is_counted=span.kind is not None)
+            self._batched_turns += span.request.inputs > 1
+            self.log.is_batched = self._batched_turns > _BATCHED_SHARE * self.log.count
+        return _Wait(lambda: None if self.is_working() else self.begin_span(self.new_request()))
+
+    def new_request(self) -> _Request:
+        with self._lock:
+            self._requests += 1
+            self.log.most_at_once = max(self.log.most_at_once, self._requests)
+        return _Request(time.perf_counter(), self._steps.disturbances(), self._model_calls)
+
+    def end_request(self, request: _Request, is_counted: bool) -> None:
+        latency_us, log = (time.perf_counter() - request.began_s) * 1e6, self.log
+        with self._lock:
+            self._requests -= 1
+            log.count += is_counted
+            if is_counted and request.disturbances == self._steps.disturbances():
+                _count_in(log.latencies, latency_us)
+                if request.first_token_us:
+                    _count_in(log.first_tokens, request.first_token_us)
+
+    def begin_span(self, request: _Request) -> None:
+        self._note_working(+1)
+        self._thread.span = span = _Span(request, 0)
+        self._begin_step(span)
+
+    def end_span(self) -> None:
+        span, self._thread.span = self._thread.span, None
+        if span:
+            try:
+                self._end_step(span)
+            finally:
+                self._note_working(-1)
+
+    def _begin_step(self, span: _Span) -> None:
+        span.spans_before = self._spans_begun if self._working == 1 else -1
+        self._steps.begin_step()
+
+    def _end_step(self, span: _Span) -> None:
+        without_model = POSTPROCESSING if self._model_calls > span.request.model_calls_before else PREPROCESSING
+        kind = span.kind or (without_model if self._model_calls else STEP)
+        self._steps.end_step(kind, kind == without_model, has_overlapped=span.spans_before != self._spans_begun)
+
+    def _note_working(self, change: int) -> None:
+        """Time in which several threads work counts once."""
+        with self._lock:
+            now_s, disturbances = time.perf_counter(), self._steps.disturbances()
+            if self._changed_s is not None and disturbances == self._disturbances:
+                spent_us = (now_s - self._changed_s) * 1e6
+                self.log.busy_us += spent_us * bool(self._working)
+                self.log.idle_us += spent_us * (not self._working)
+            self._changed_s, self._disturbances = now_s, disturbances
+            self._spans_begun += change > 0
+            self._steps.pulse.requests_in_work = self._working = self._working + change
+
+
+class _HandlerCall(Call):
+    def __init__(self, serving: Serving, is_request: bool) -> None:
+        self._serving, self._is_request, self._has_span = serving, is_request, False
+        self._request = serving.new_request() if is_request else _Request(time.perf_counter(), 0, 0)
+        self.resumed()
+
+    def suspended(self) -> None:
+        if self._has_span:
+            self._has_span = False
+            self._serving.end_span()
+
+    def resumed(self) -> None:
+        if not self._serving.is_working():
+            self._has_span = True
+            self._serving.begin_span(self._request)
+
+    def ended(self, has_failed: bool) -> None:
+        self.suspended()
+        if self._is_request:
+            self._serving.end_request(self._request, is_counted=True)
+
+
+class _Wait(Call):
+    def __init__(self, on_work: Callable[[], object]) -> None:
+        self._on_work = on_work
+
+    def ended(self, has_failed: bool) -> None:
+        if not has_failed:  # a timeout brings no work
+            self._on_work()
+
+
+def _count_in(histogram: dict[int, int], us: float) -> None:
+    place = round(math.log(max(us, 1), LATENCY_BASE))
+    histogram[place] = histogram.get(place, 0) + 1

@@ -1,0 +1,72 @@
+"""Passes diag on to the programs that a process starts, while os.environ stays as the user set it."""
+
+import _posixsubprocess
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import update_wrapper
+from typing import Any
+
+from diag.trace.transparent import TRANSPARENT_FILE
+
+_PATH = b"PYTHONPATH"
+
+
+def pass_on(folder: str, variable: str, settings: str) -> None:
+    """A child that gets no environment of its own inherits C's, which os.environ does not read again."""
+    name, value, putenv = os.fsencode(variable), os.fsencode(settings), os.putenv
+
+    def with_folder(path: bytes | None) -> bytes:
+        return os.fsencode(folder) + (b"" if path is None else os.fsencode(os.pathsep) + path)
+
+    def completed(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        own = {os.fsencode(key): os.fsencode(text) for key, text in given.items()}
+        return given if name in own else own | {name: value, _PATH: with_folder(own.get(_PATH))}
+
+    def as_pairs(pairs: list[bytes]) -> list[bytes]:
+        return [b"=".join(pair) for pair in completed(dict(pair.split(b"=", 1) for pair in pairs)).items()]
+
+    def after_change(key: Any, text: Any = None) -> None:
+        if os.fsencode(key) == _PATH:
+            putenv(_PATH, with_folder(None if text is None else os.fsencode(text)))
+
+    putenv(name, value)
+    after_change(_PATH, os.environ.get("PYTHONPATH"))
+    for function in ("putenv", "unsetenv"):
+        _intercept(os, function, after=after_change)
+    for function in ("execve", "posix_spawn", "posix_spawnp"):
+        _intercept(os, function, position=2, change=completed)
+    plain = _posixsubprocess.fork_exec
+    _intercept(_posixsubprocess, "fork_exec", position=5, change=as_pairs)
+    if getattr(sys.modules.get("subprocess"), "_fork_exec", None) is plain:  # a .pth file has imported it
+        sys.modules["subprocess"]._fork_exec = _posixsubprocess.fork_exec  # type: ignore[attr-defined]
+
+
+def _intercept(
+    module: Any,
+    name: str,
+    position: int = sys.maxsize,
+    change: Callable[[Any], Any] = lambda given: given,
+    after: Callable[..., None] = lambda *args: None,
+) -> None:
+    original = getattr(module, name)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > position and args[position] is not None:
+            with suppress(TypeError, ValueError, AttributeError):  # the original then raises its own error
+                args = (*args[:position], change(args[position]), *args[position + 1 :])
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = None
+            raise
+        after(*args)
+        return result
+
+    stand_in.__code__ = stand_in.__code__.replace(co_filename=TRANSPARENT_FILE)
+    update_wrapper(stand_in, original)
+    stand_in.__module__ = module.__name__  # where pickle looks for it
+    setattr(module, name, stand_in)
+    if original in os.supports_fd:
+        os.supports_fd.add(stand_in)

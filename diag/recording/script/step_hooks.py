@@ -1,0 +1,49 @@
+"""The hooks from which steps are found. They tell the process's finder, which a forked child replaces."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from diag.recording.hooks.patching import Leave, watch_calls
+
+if TYPE_CHECKING:
+    from diag.recording.script.process import WatchedProcess
+
+
+class StepHooks:
+    def __init__(self, process: "WatchedProcess") -> None:
+        self._process = process
+        self._watched_optimizers: set[type] = set()
+        self._stepping: set[int] = set()  # the threads that are inside an optimizer's step
+        self._watch(torch.cuda.CUDAGraph, "capture_end", lambda graph: process.finder.on_capture_end(graph))
+        self._watch(torch.cuda.CUDAGraph, "replay", lambda graph: process.finder.on_replay(graph))
+        self._watch(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
+        self._watch(torch.optim.Optimizer, "__setstate__", self._on_new_optimizer)  # as in a spawned process
+        process.roots.on_call = lambda root, inputs: process.finder.on_root(root, inputs)
+        process.hooks.callback(lambda: process.finder.close())
+
+    def _watch(self, owner: Any, name: str, on_call: Callable[..., Leave | None]) -> None:
+        watch_calls(self._process.hooks, owner, name, on_call, self._process.give_up)
+
+    def _on_new_optimizer(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave:
+        self._process.finder.on_new_optimizer(optimizer)
+        return partial(self._watch_optimizers, type(optimizer))
+
+    def _watch_optimizers(self, kind: type) -> None:
+        """torch's step hooks cannot serve: Dynamo traces them, and they run inside torch's own profiler range."""
+        if kind not in self._watched_optimizers:
+            self._watched_optimizers.add(kind)
+            self._watch(kind, "step", self._on_optimizer_step)
+
+    def _on_optimizer_step(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Leave | None:
+        if threading.get_ident() in self._stepping:  # one optimizer inside another
+            return None
+        self._stepping.add(threading.get_ident())
+        return partial(self._after_optimizer_step, optimizer)
+
+    def _after_optimizer_step(self, optimizer: Any) -> None:
+        self._stepping.discard(threading.get_ident())
+        self._process.finder.on_optimizer_step(optimizer)

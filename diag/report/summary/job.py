@@ -1,0 +1,29 @@
+"""The job beyond its typical step, in a few sentences: its requests, start-up, pauses and later traces."""
+
+from collections.abc import Iterator
+
+from diag.report.blocks import Block, Paragraph, Priority
+from diag.report.focus import Focus
+from diag.report.job_wording import later_sentence, pause_words, requests_sentence, stages_in_words
+from diag.results import Results
+from diag.units import listed, plural
+
+LONG_START_US = 5e6
+_MAX_PARTS = 4
+
+
+def job(results: Results, focus: Focus) -> Iterator[Block]:
+    if not (run := focus.run) or results.command == "compare":
+        return
+    yield Paragraph(requests_sentence(run), priority=Priority.OVERVIEW)
+    if (whole := run.whole_run) and whole.stretches and not run.requests:
+        shares = [f"{pause.share:.0%} for {pause_words(pause)}" for pause in whole.pauses[:_MAX_PARTS]]
+        pauses = f" Of their time, recurring pauses take {listed(shares)}." if shares else ""
+        priority = Priority.IMPORTANT if shares else Priority.MINOR
+        yield Paragraph(f"{run.name} ran {plural(whole.steps, 'step')}.{pauses}", priority=priority)
+    if whole and whole.later_traces and not run.has("slowdown"):
+        yield Paragraph(later_sentence(whole.later_traces[-1]), priority=Priority.OVERVIEW)
+    if run.start_up and run.start_up.total_us > LONG_START_US and results.command == "run":
+        yield Paragraph(
+            f"Start-up takes {stages_in_words(run.start_up.stages_us, _MAX_PARTS)}.", priority=Priority.USEFUL
+        )

@@ -1,0 +1,53 @@
+"""periodic-stall over the whole job: evaluation, checkpoints and other work that recurs."""
+
+from collections.abc import Iterator
+
+from diag.evidence import Location
+from diag.job_evidence import ClockLog, Pauses
+from diag.results import Finding, Pause
+from diag.rules.host.periodic_stall import EVALUATION_FIX, EVALUATION_SHARE, RULE, RUNS_LONG, STALL_SHARE, SURE_STALL_US
+from diag.rules.host.samples import THE_STEP_ITSELF, known_activity, mostly
+from diag.units import duration
+
+LISTED_SHARE = 0.01
+
+
+def recurring(clock: ClockLog, clocked_us: float, steps: int) -> Iterator[tuple[Pause, Finding | None]]:
+    """Each pause, with a finding if it takes much of the time."""
+
+    def pause(cause: str, at: Location, times: int, us: float) -> Pause:
+        return Pause(cause=cause, file=at.file, line=at.line, count=times, total_us=us, share=us / clocked_us)
+
+    def finding(found: Pause, doing: str, at: Location, fix: str) -> Finding:
+        return RULE.finding(
+            f"{doing} {found.count:,} times in {steps:,} steps, for about {duration(found.total_us / found.count)} "
+            f"each time. That is {found.share:.0%} of the job's time.",
+            at,
+            amortized_us=found.total_us / steps,
+            per_step=found.count / steps,
+            fix=fix,
+            cause=found.cause,
+        )
+
+    if clock.evaluations:
+        found = pause("evaluation", clock.evaluates_at, clock.evaluations, clock.evaluation_us)
+        is_much = found.count > 1 and found.share > EVALUATION_SHARE
+        yield found, finding(found, "Evaluation runs", clock.evaluates_at, EVALUATION_FIX) if is_much else None
+    for each in filter(_is_the_programs_own, clock.pauses):
+        activity, at = known_activity([each.sample]) or RUNS_LONG, each.sample.at
+        found = pause(activity.cause, at, each.count, each.lost_us)
+        if found.share > LISTED_SHARE:
+            yield (
+                found,
+                finding(found, f"This line {activity.doing}", at, activity.fix) if found.share > STALL_SHARE else None,
+            )
+
+
+def _is_the_programs_own(pauses: Pauses) -> bool:
+    """The machine's pauses, and long inputs, fall in the lines that fill every step."""
+    if pauses.count < 2 or not pauses.sample.at.file:
+        return False
+    is_long = pauses.lost_us / pauses.count > SURE_STALL_US
+    if mostly([pauses.sample], THE_STEP_ITSELF):
+        return is_long and not pauses.is_in_usual_steps
+    return is_long or not pauses.is_in_usual_steps
