@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import call_tree, causes, fixes, reading, replay, residual, scripts, simulator, timing, work
+from benchmarks import call_tree, causes, fixes, jobs, reading, replay, residual, scripts, simulator, timing, work
 from benchmarks.measuring import Skipped, Workshop
 
 GROUPS = {
@@ -22,6 +22,8 @@ GROUPS = {
     "work": work.figures,
     "scale": reading.at_scale,
     "scripts": scripts.figures,
+    "clock": jobs.clock,
+    "start-up": jobs.start_up,
     "simulator": simulator.figures,
     "replay": replay.figures,
     "predictions": fixes.predictions,

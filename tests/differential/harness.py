@@ -1,6 +1,7 @@
 """Runs a script under Python and under `diag run`, in the same folder, and collects all that each left."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,9 @@ import diag
 from tests.support.running import DIAG
 
 SCRIPTS = Path(__file__).with_name("scripts")
+_NEWS = re.compile(
+    r"diag: (The report .*, and the job goes on|hang.* The stacks are in).*\n"
+)  # diag's own process says it
 
 
 @dataclass
@@ -22,19 +26,21 @@ class Outcome:
     status: int
 
 
-def run_both(name, *arguments, when_ready=None, beside=None):
+def run_both(name, *arguments, when_ready=None, beside=None, options=(), launcher=()):
     """Asserts that the two agree, and returns diag's run. `when_ready` gets the process once it has printed a line."""
     shutil.copytree(SCRIPTS, "code")
     for file, text in (beside or {}).items():
         Path("code", file).write_text(text)
     script = (str(Path("code", f"{name}.py").absolute()), *arguments)
-    plain = _outcome([sys.executable, *script], when_ready)
-    watched = _outcome([*DIAG, "run", "--out", str(Path("run").absolute()), *script], when_ready)
+    command = (*launcher, sys.executable, *script)
+    plain = _outcome(command, when_ready)
+    diag_run = [*DIAG, "run", "--out", str(Path("run").absolute()), *options]
+    watched = _outcome([*diag_run, "--", *command] if launcher else [*diag_run, *script], when_ready)
     results = diag.load("run")
 
     report = watched.stdout[len(plain.stdout) :]
     assert plain.stdout or plain.files or plain.stderr
-    assert watched.stderr == plain.stderr
+    assert _NEWS.sub("", watched.stderr) == plain.stderr
     assert watched.stdout[: len(plain.stdout)] == plain.stdout
     assert _unwrapped(report).startswith(_unwrapped(str(results).partition("\n")[0]))
     assert watched.files == plain.files

@@ -24,7 +24,7 @@ OWN_GRAPH = """
 """
 
 
-def test_a_script_is_split_into_phases_and_told_that_cupti_stays(out):
+def test_a_script_is_split_into_phases_and_cupti_is_detached(out):
     code = """
         import torch
         model = torch.nn.Linear(512, 512).cuda()
@@ -33,7 +33,7 @@ def test_a_script_is_split_into_phases_and_told_that_cupti_stays(out):
             model(x.cuda()).sum().backward()
             optimizer.step()
     """
-    assert "CUPTI" in cli("run", "--out", out, write("train.py", code)).stderr
+    assert "CUPTI" not in cli("run", "--out", out, write("train.py", code)).stderr
     (run,) = diag.load(out).runs
     assert min(run.step.kernel_us, *(run.step.phases_us[name] for name in ("forward", "backward", "optimizer"))) > 0
     assert [(t.kind, t.line, t.bytes) for t in run.transfers] == [("to device", 6, 64 * 512 * 4)]

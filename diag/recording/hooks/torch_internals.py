@@ -55,6 +55,10 @@ def is_being_traced() -> bool:
     return bool(is_compiling or torch._C._get_tracing_state())
 
 
+def loader_worker_loop() -> Any:
+    return torch.utils.data._utils.worker._worker_loop
+
+
 def has_cuda_context(index: int) -> bool:
     return bool(torch._C._cuda_hasPrimaryContext(index))
 

@@ -32,7 +32,7 @@ _STAGES = {
 
 
 class StartUpWatch:
-    """It has a thread only from the first parameter or checkpoint on, so a process with no model gets none."""
+    """It has a thread only from the first parameter or call of a model on, so a process with no model gets none."""
 
     def __init__(
         self, recorder: Recorder, stack: ExitStack, compiling: list[CodeType], is_capturing: Callable[[], bool]
@@ -60,7 +60,6 @@ class StartUpWatch:
             self._hooks.callback(imports.stop)
             on_error = self._recorder.on_error(Probe.START_UP)
             watch_calls(self._hooks, torch.nn.Module, "register_parameter", self._on_parameter, on_error)
-            watch_calls(self._hooks, torch.nn.Module, "__setstate__", self._on_parameter, on_error)
 
     def on_model_call(self) -> None:
         if self._compiler and self._first_call_s is None:
@@ -131,12 +130,10 @@ class StartUpWatch:
             on_error = self._recorder.on_error(Probe.START_UP)
             self._sampler.enter_context(in_background(self._look, _SAMPLE_EVERY_S, on_error))
 
-    def _look(self) -> float | None:
+    def _look(self) -> float:
         before_s, self._sampled_s = self._sampled_s, time.perf_counter()
         if self._compiler and not self._compiler.is_compiling() and (stage := self._stage_now()):
             self._sampled_us.update({stage: (self._sampled_s - before_s) * 1e6})
-        if torch.utils.data.get_worker_info():
-            return None
         return max(_SAMPLE_EVERY_S, _SHARE_OF_ELAPSED * (self._sampled_s - self._began_s))
 
     def _stage_now(self) -> str | None:

@@ -14,12 +14,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Literal
 
-import torch
-
 from diag.errors import DiagError
 from diag.evidence import Evidence, Phase
 from diag.job_evidence import LaterRecording, Pulse
 from diag.recording.failures import Fault, fault_of
+from diag.recording.hooks.functions import watch_function
+from diag.recording.hooks.torch_internals import loader_worker_loop
 from diag.recording.instruments import accelerator
 from diag.recording.plan import ScriptSettings, StepPlan
 from diag.recording.recorder import is_from_signal_handler
@@ -62,6 +62,8 @@ class WatchedProcess:
         self.roots, self.captures = first.roots, first.observers.captures
         self.finder = StepFinder(self)
         StepHooks(self)
+        if not is_the_script:  # it may turn out to be a DataLoader's spawned worker
+            watch_function(self.hooks, loader_worker_loop(), lambda *args, **kwargs: self.close(), self.give_up)
         atexit.register(self._at_exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -98,7 +100,7 @@ class WatchedProcess:
 
     def choose(self, words: str, steps_before: int) -> None:
         """The finder has settled on what marks a step, in place of whatever did."""
-        if torch.utils.data.get_worker_info() or not self._begin_reporting():
+        if not self._begin_reporting():
             return self.close()
         if self.pulse.steps_of_any_kind:
             self.run.restart()
@@ -190,7 +192,7 @@ class WatchedProcess:
         is_elsewhere = searched_s > _SEARCH_BESIDE_ANOTHER_S and self.settings.has_steps()
         if self._is_the_script and searched_s > SEARCH_MINUTES * 60 and not is_elsewhere:
             self.give_up(DiagError(f"nothing named '{wanted}' was called in {SEARCH_MINUTES} minutes."))
-        elif torch.utils.data.get_worker_info() or searched_s > SEARCH_MINUTES * 60 or (is_elsewhere and not has_model):
+        elif searched_s > SEARCH_MINUTES * 60 or (is_elsewhere and not has_model):
             self.close()
 
     def give_up(self, error: Exception) -> None:

@@ -18,7 +18,7 @@ print(
     sys.gettrace(),
     sys.getprofile(),
     gc.callbacks,
-    len(sys.meta_path),
+    sum(not type(finder).__module__.startswith("diag.") for finder in sys.meta_path),  # diag's wait for Dynamo
     len(warnings.filters),
 )
 print("torch._dynamo" in sys.modules, sorted(vars(model)), type(vars(torch.nn.Module)["_call_impl"]))

@@ -38,4 +38,4 @@ for model, optimizer in map(pickle.loads, pickle.load(sys.stdin.buffer)):
 print("diag" in sys.modules)
 """
 sys.stdout.flush()
-subprocess.run([sys.executable, "-c", load], input=pickle.dumps(saved), check=True)
+subprocess.run([sys.executable, "-E", "-c", load], input=pickle.dumps(saved), check=True)  # diag cannot follow -E

@@ -1,11 +1,14 @@
 import multiprocessing
+import os
+import pickle
 import sys
 
 from training import STEPS, build, digest, step
 
 
 def inspect(model):
-    return digest(model), "diag" in sys.modules
+    threads = os.listdir("/proc/self/task")
+    return digest(model), b"diag" in pickle.dumps(model), len(threads), sys.getprofile(), sorted(os.environ.items())
 
 
 if __name__ == "__main__":

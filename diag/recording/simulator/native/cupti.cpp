@@ -30,6 +30,9 @@ struct Tracer {
 };
 Tracer& tracer() { return forever<Tracer>(); }
 std::atomic<uint32_t> calls_made{0};
+// Kineto asks to hear of every runtime call only to detach, which it does as the next one returns.
+std::atomic<CUpti_CallbackFunc> subscriber_callback{nullptr};
+std::atomic<bool> reports_every_call{false};
 thread_local std::vector<uint64_t> external_ids[EXTERNAL_KINDS];
 
 bool wants(CUpti_ActivityKind kind) { return tracer().enabled.count(kind); }
@@ -89,6 +92,11 @@ Call::Call(uint32_t callback_id, bool is_driver)
     : callback_id(callback_id), correlation(++calls_made), is_driver(is_driver), start_ns(now_ns()) {}
 
 Call::~Call() {
+  if (CUpti_CallbackFunc callback = subscriber_callback; callback && reports_every_call && !is_driver) {
+    CUpti_CallbackData data{};
+    data.callbackSite = CUPTI_API_EXIT;
+    callback(nullptr, CUPTI_CB_DOMAIN_RUNTIME_API, callback_id, &data);
+  }
   LOCKED;
   if (!wants(CUPTI_ACTIVITY_KIND_RUNTIME)) return;
   auto& records = tracer().records;
@@ -169,8 +177,19 @@ CUptiResult cuptiGetVersion(uint32_t* version) {
   return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc, void*) {
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc callback, void*) {
   *subscriber = reinterpret_cast<CUpti_SubscriberHandle>(&tracer());
+  subscriber_callback = callback;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle, CUpti_CallbackDomain domain) {
+  if (domain == CUPTI_CB_DOMAIN_RUNTIME_API) reports_every_call = enable;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle) {
+  reports_every_call = false;
   return CUPTI_SUCCESS;
 }
 
