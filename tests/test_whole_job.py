@@ -130,7 +130,7 @@ asyncio.run(main())
     script = write("serve.py", MODEL + code)
     cli("run", "--step", "handle", "--out", "run", script)
     (run,) = diag.load("run").runs
-    assert (run.requests.count, run.requests.most_at_once) == (60, 2)
+    assert (run.requests.count, run.requests.most_at_once) == (59, 2), "one is made before diag finds the coroutine"
     assert run.requests.median_us > 24_000 and run.requests.utilisation < 0.7
     assert marked_line(script) in [finding.line for finding in run.findings]
 

@@ -125,7 +125,8 @@ def _own_evidence(evidence_folder: Path, name: str, status: int, form: str) -> E
             "failed",
             (
                 "No Python process of the job ran a model, or it exited before diag could save its measurements. "
-                "diag cannot follow a Python that runs with -E, -I or -S, or one inside a container."
+                "diag cannot follow a Python that runs with -E, -I or -S, inside a container, or after a shell has "
+                "replaced PYTHONPATH. Write PYTHONPATH=folder:$PYTHONPATH there, or put `diag run` on that line."
             ),
         )
     return evidence

@@ -16,7 +16,6 @@ from diag.errors import DiagError
 from diag.recording.launchers import rank_and_world
 
 _RANKS_START_WITHIN_S = 2.0
-SETTINGS_VARIABLE = "DIAG_RUN_SETTINGS"  # sitecustomize reads it
 RUNNING = ".running"  # in diag's own evidence folder, which processes on other machines can see
 MAX_PROCESSES = 32  # apart from ranks
 MAX_TRACES = 5  # after the first

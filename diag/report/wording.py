@@ -90,7 +90,8 @@ def limit_of(run: Run) -> str:
     if not (step and step.wall_us and run.bound):
         return ""
     # Host and launch time can outweigh the kernels together, although neither does alone.
-    symptom = next((found for found in run.findings if role_of(found) == Role.SYMPTOM), None)
+    own = (found for found in run.findings if found.step_kind in (None, run.step_kind))
+    symptom = next((found for found in own if role_of(found) == Role.SYMPTOM), None)
     if run.bound in ("host", "launch") or (symptom and run.bound == "kernel"):
         is_launch = run.bound == "launch" or (run.bound == "kernel" and run.has("launch-bound"))
         what = "launch latency" if is_launch else "host code"

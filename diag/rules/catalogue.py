@@ -9,10 +9,10 @@ from diag.errors import DiagError, suggest
 from diag.rules.rule import Rule
 
 FAMILIES = {
-    "job": "The whole job",
     "compiler": "Compiler",
     "cuda_graphs": "CUDA graphs",
     "work": "Work",
+    "job": "The whole job",
     "timeline": "Timeline",
     "host": "Host",
     "kernels": "Kernels",

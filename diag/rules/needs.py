@@ -95,6 +95,11 @@ def each_steps_time(data: RunData) -> None:
     _require(data.host_log.steps_us, "only `diag run` watches each step of your own loop")
 
 
+def start_up(data: RunData) -> None:
+    probe(Probe.START_UP)(data)
+    _require(data.evidence.start_up, "diag did not time this run's start-up")
+
+
 def whole_run(data: RunData) -> None:
     """The first steps are diagnosed alone. Whatever adds the job's clock withdraws the blind spot."""
     live_run(data)

@@ -16,14 +16,15 @@ def on_one_thread(timeline: Timeline) -> Timeline:
         return timeline
     new_thread = len(timeline.thread_process)
 
-    def moved(threads: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        step = steps[np.maximum(np.searchsorted(host.start[steps], starts, side="right") - 1, 0)]
-        is_own = (threads == host.thread[step]) & (starts >= host.start[step]) & (starts <= host.end[step])
+    def moved(threads: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """A line's range may begin just before its step, so an event goes with the last step that it overlaps."""
+        step = steps[np.maximum(np.searchsorted(host.start[steps], ends, side="right") - 1, 0)]
+        is_own = (threads == host.thread[step]) & (ends >= host.start[step]) & (starts <= host.end[step])
         return np.where(is_own, new_thread, threads)
 
     return replace(
         timeline,
-        host=replace(host, thread=moved(host.thread, host.start)),
-        allocations=replace(allocations, thread=moved(allocations.thread, allocations.start)),
+        host=replace(host, thread=moved(host.thread, host.start, host.end)),
+        allocations=replace(allocations, thread=moved(allocations.thread, allocations.start, allocations.start)),
         thread_process=np.append(timeline.thread_process, timeline.thread_process[host.thread[steps[0]]]),
     )

@@ -13,7 +13,6 @@ from diag.recording.hooks.torch_internals import instances_of
 from diag.recording.instruments import accelerator
 from diag.recording.recorder import Recorder
 
-_FIRST_SAFE_CUDA = (12, 6)
 _UNSAFE_HIP = "7.2.26015"  # the build that came with ROCm 7.2.0
 
 
@@ -44,8 +43,12 @@ def toolkit_that_hangs_on_graphs() -> str | None:
     """Its name, if tracing a graph's replay can hang with it: pytorch/pytorch#135003, sgl-project/sglang#34452."""
     if torch.version.hip:
         return "ROCm 7.2.0" if torch.version.hip.startswith(_UNSAFE_HIP) else None
-    is_old = torch.version.cuda and tuple(map(int, torch.version.cuda.split(".")[:2])) < _FIRST_SAFE_CUDA
-    return f"CUDA {torch.version.cuda}" if is_old else None
+    return f"CUDA {torch.version.cuda}" if is_before_cuda_12_6() else None
+
+
+def is_before_cuda_12_6() -> bool:
+    """That release mended CUPTI's faults with CUDA graphs."""
+    return bool(torch.version.cuda) and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 6)
 
 
 def has_graphs() -> bool:

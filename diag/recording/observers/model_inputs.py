@@ -27,9 +27,10 @@ class InputWatch:
             with suppress(RuntimeError), unseen_by_modes():  # it fails under vmap
                 self._note_padding(token_tensors(inputs))
         elif phase == Phase.TIMED and (log := self._evidence.host_log):
-            if not log.input_shapes:
+            if not (log.input_shapes or log.token_widths):
                 log.called_at = locations.locate(locations.users_stack())
-            log.input_shapes.append(largest_shape(inputs))
+            if token_width(inputs) != 1:  # beside one new token, only the attention mask grows
+                log.input_shapes.append(largest_shape(inputs))
             if not is_training and (width := token_width(inputs)):
                 log.token_widths.append(width)
 

@@ -32,7 +32,7 @@ class JobWatch:
         self._clocks: dict[Path, ClockLog] = {}
         self._modified_ns: dict[Path, int] = {}
         self._ended = threading.Event()
-        self._progress = self._recordings = self._reported_progress = 0
+        self._progress = self._recordings = self._reported_progress = self._stood_at = 0
         self._still_s = self._looked_at_s = self._marked_s = 0.0
         self._news_s: float | None = None
         self._reported_s: float | None = None
@@ -55,7 +55,7 @@ class JobWatch:
             (self._folder / RUNNING).unlink()
         for folder in self.evidence_folders():
             shutil.rmtree(folder / control.FOLDER, ignore_errors=True)
-        if self._read_clocks() != self._progress or has_ended_well:
+        if self._has_gone_on() or has_ended_well:
             self._end_standstill()
 
     def evidence_folders(self) -> list[Path]:
@@ -92,7 +92,7 @@ class JobWatch:
                 )
                 if not is_another_ranks and (modified_ns := file.stat().st_mtime_ns) != self._modified_ns.get(file):
                     self._clocks[file.parent], self._modified_ns[file] = store.load(file, ClockLog), modified_ns
-        return sum(clock.pulse.steps_of_any_kind + clock.pulse.has_ended for clock in self._clocks.values())
+        return sum(clock.pulse.steps_of_any_kind for clock in self._clocks.values())
 
     def _note_progress(self, elapsed_s: float) -> None:
         progress, before = self._read_clocks(), self._progress
@@ -101,7 +101,12 @@ class JobWatch:
         self._progress, self._still_s = progress, self._still_s + elapsed_s
         if progress != before or not is_waited_for:
             self._still_s = self._looked_at_s = 0
+        if self._standstill and self._has_gone_on():
             self._end_standstill()
+
+    def _has_gone_on(self) -> bool:
+        """One step in each process is no sign of that: Ctrl-C ends a server's step too."""
+        return self._read_clocks() > self._stood_at + len(self._clocks)
 
     def _report_news(self, elapsed_s: float) -> None:
         """After each recording, and whenever the job has run twice as long as at the last report."""
@@ -125,6 +130,7 @@ class JobWatch:
         self._looked_at_s = self._still_s = self._still_s + time.monotonic() - began_s
         if processes and self._read_clocks() == self._progress:
             self._standstill = Standstill(still_us=self._still_s * 1e6, longest_us=longest_s * 1e6, processes=processes)
+            self._stood_at = self._progress
             store.save(self._folder / store.STANDSTILL, self._standstill)
             self._hangs = self._on_standstill()
 

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import msgspec
 
@@ -18,10 +17,10 @@ from diag.recording import stopping
 from diag.recording.launchers import ranks_on_this_machine
 from diag.recording.parent.job_watch import JobWatch
 from diag.recording.parent.signal_witness import SIGNALS, Witness
-from diag.recording.plan import SETTINGS_VARIABLE, ScriptSettings
+from diag.recording.plan import ScriptSettings
+from diag.recording.python_path import SETTINGS_VARIABLE, with_folder
 from diag.recording.simulator.environment import simulator_environment
 
-_START_UP = Path(__file__).parents[1] / "script" / "start_up"
 _POLL_S = 0.05
 
 
@@ -42,9 +41,7 @@ def _interpreter_flags() -> list[str]:
 def script_environment(settings: ScriptSettings) -> dict[str, str]:
     environment = os.environ | {
         SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
-        "PYTHONPATH": os.pathsep.join(
-            [str(_START_UP), *(path for path in [os.environ.get("PYTHONPATH")] if path is not None)]
-        ),
+        "PYTHONPATH": with_folder(os.environ.get("PYTHONPATH")),
     }
     return environment | (
         simulator_environment(settings.simulate, ranks_on_this_machine()) if settings.simulate else {}

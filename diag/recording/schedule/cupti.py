@@ -10,10 +10,11 @@ import torch
 from diag.recording import locations
 from diag.recording.hooks import kineto
 from diag.recording.instruments import accelerator
+from diag.recording.observers.graph_captures import is_before_cuda_12_6
 from diag.recording.observers.other_threads import stacks_now
 
 _VARIABLE = "TEARDOWN_CUPTI"
-_FIRST_SAFE_CUDA = (12, 6)
+_COMPILE_POOL = "_inductor/compile_worker"  # its thread only reads a pipe
 _LONGEST_WAIT_S, _CALL_EVERY_S = 5.0, 0.002
 
 
@@ -25,13 +26,13 @@ def why_not_detach() -> str | None:
     """Kineto finalises CUPTI as the next CUDA call returns, on whichever thread, and takes no lock for it."""
     if _VARIABLE in os.environ:
         return f"{_VARIABLE} is set"
-    if torch.version.hip or tuple(map(int, str(torch.version.cuda).split(".")[:2])) < _FIRST_SAFE_CUDA:
+    if torch.version.hip or is_before_cuda_12_6():
         return "detaching them is safe only from CUDA 12.6 on"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "NCCL's threads may call CUDA while they are detached"
     others = (stack for thread, stack in stacks_now().items() if thread != threading.get_ident())
     files = {code.co_filename for stack in others for code, _ in stack}
-    if any(locations.is_users(file) or locations.is_torch(file) for file in files):
+    if any(locations.is_users(file) or (locations.is_torch(file) and _COMPILE_POOL not in file) for file in files):
         return "another thread may call CUDA while they are detached"
     return None
 

@@ -112,20 +112,27 @@ class WatchedProcess:
     def serve(self) -> Serving | None:
         """From now on the steps are a server's. A loop that came before, however long, was its warm-up."""
         with self._lock:
-            if self.serving is None and self._identity and not (self.finder.trains or self.is_closed):
-                if self.run.done and (first := self._first):
-                    self._first = self._run = self._new_run(
-                        first.plan, first.folder, not self.settings.following.on_demand
-                    )
-                    self._run.evidence.compiler, self._run.evidence.start_up = (
-                        first.evidence.compiler,
-                        first.evidence.start_up,
-                    )
-                self.run.serve()
-                self.clock.forget_steps()
+            if (
+                self.serving is None
+                and self._identity
+                and not self.is_closed
+                and (self.settings.server or not self.finder.trains)
+            ):
+                self.measure_again()
                 self.stepping, self.serving = set(), Serving(self)
                 self.clock.log.requests = self.serving.log
         return self.serving
+
+    def measure_again(self) -> None:
+        """As a server, in place of what was measured. What the compiler did, and start-up, still hold."""
+        with self._lock:
+            if self.run.done and (first := self._first):
+                self._first = self._run = self._new_run(first.plan, first.folder, not self.settings.following.on_demand)
+                self._run.evidence.compiler = first.evidence.compiler
+                self._run.evidence.start_up = first.evidence.start_up
+            self.run.serve()
+            self.clock.forget_steps()
+            self._disturbances += 1
 
     def loop_step(self, kind: str, is_extra: bool) -> None:
         """One step ends, and the next begins."""

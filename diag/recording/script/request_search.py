@@ -31,6 +31,7 @@ from diag.recording.schedule.runner import STEP
 from diag.recording.script.serving import Serving
 
 MAX_LOOKS, MAX_HANDLERS = 300, 8  # at a stack, and so a loop soon pays nothing
+_MAX_EARLY_CALLS = 64
 _SURE_WAITS, _SURE_THREAD_CHANGES = 2, 4
 _WAITS = (
     queue.Queue.get,
@@ -64,7 +65,8 @@ class RequestSearch:
 
     def note_early_call(self, kind: str, about_to_run: Iterable[CodeType] = ()) -> None:
         """Before diag knows the handler. They still count as requests."""
-        if kind != DECODE and not self._serving and len(self._early_calls) < MAX_HANDLERS:
+        is_unmarked = not self._serving or self._serving.log.is_model_call
+        if kind != DECODE and is_unmarked and len(self._early_calls) < _MAX_EARLY_CALLS:
             self._early_calls.append({*(frame.f_code for frame in _frames()), *about_to_run})
 
     def look(self) -> None:
@@ -83,14 +85,15 @@ class RequestSearch:
             self._looks_left -= 1
             self._examine(_frames(), waited_in, is_same_task=context == before)
 
-    def on_lone_call(self, serving: Serving, kind: str) -> Leave:
+    def on_lone_call(self, serving: Serving, kind: str) -> Leave | None:
         """A server calls its model outside any request that diag knows of."""
-        is_known = bool(self.named or serving.log.marked_by) and not serving.log.is_model_call
-        if is_known and not self.named and kind != DECODE:
-            serving.log.count += any(frame.f_code in self._handlers for frame in _frames())
-        if not is_known:
-            serving.log.marked_by, serving.log.is_model_call = "one call of the model", True
-        return serving.lone_model_call(kind, is_request=not is_known)
+        log = serving.log
+        if not (self.named or log.marked_by):
+            log.marked_by, log.is_model_call = "one call of the model", True
+        if not (self.named or log.is_model_call) and any(frame.f_code in self._handlers for frame in _frames()):
+            log.count += kind != DECODE  # this request began before its handler was watched
+            return None
+        return serving.lone_model_call(kind, is_request=log.is_model_call)
 
     def _examine(self, frames: list[FrameType], waited_in: Any, is_same_task: bool) -> None:
         codes = [frame.f_code for frame in frames]
@@ -105,7 +108,7 @@ class RequestSearch:
             if is_own_loop or was_idle:
                 self._waits[waiting[-1]] += 1
                 if self._waits[waiting[-1]] >= _SURE_WAITS:
-                    self._begin(f"one turn of the loop that waits at {place}", set(waiting))
+                    self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]))
                 return None
         if handler := self._dispatched(frames):
             self._try_handler(handler)
@@ -119,8 +122,11 @@ class RequestSearch:
         codes = [frame.f_code for frame in frames]
         if coroutines := [n for n, code in enumerate(codes) if _is_coroutine(code)]:
             inside, otherwise = frames[coroutines[0] :], frames[coroutines[-1]]
-        elif _POOL in codes or (_THREAD in codes and not all(caller.is_alive() for caller in self._callers)):
+        elif _POOL in codes or _THREAD in codes:
             inside = frames[codes.index(_POOL if _POOL in codes else _THREAD) + 1 :]
+            is_called_by_library = any(_is_users(frame.f_code) for frame in inside) and not _is_users(inside[0].f_code)
+            if not (_POOL in codes or is_called_by_library) and all(caller.is_alive() for caller in self._callers):
+                return None  # a thread's own target may be a worker's endless loop
             otherwise = next((frame for frame in inside if not locations.is_torch(frame.f_code.co_filename)), None)  # type: ignore[assignment]
         else:
             return None
@@ -135,7 +141,7 @@ class RequestSearch:
 
     def _on_handler(self, code: CodeType, /, *args: Any, **kwargs: Any) -> Call | None:
         if not (self._serving and self._serving.log.marked_by) or self._serving.log.is_model_call:
-            self._begin(f"one call of {locations.function_name(code)}()", {code})
+            self._begin(f"one call of {locations.function_name(code)}()", {code, *_callers_code()})
         is_around_named = self.named and any(self.named in call and code in call for call in self._early_calls)
         return self._serving.handler_call(not self.named) if self._serving and not is_around_named else None
 
@@ -154,8 +160,7 @@ class RequestSearch:
             marked_by, around = f"one call of {locations.function_name(self.named)}()", {self.named}
         self._serving = self._serving or self._serve()
         if (serving := self._serving) and (not serving.log.marked_by or serving.log.is_model_call):
-            serving.log.marked_by, serving.log.is_model_call = marked_by, False
-            serving.log.count += sum(bool(around & call) for call in self._early_calls)
+            serving.mark_by(marked_by, sum(around <= call for call in self._early_calls))
 
     def _on_wait(self, is_accept: bool, /, waiting_on: Any, block: bool = True, *_: Any, **__: Any) -> Call | None:
         if not (block and self._thread.runs_the_model):
@@ -181,6 +186,11 @@ def _frames() -> list[FrameType]:
     return [
         f for f in frames if not (locations.is_diags(f.f_code.co_filename) or f.f_code.co_name == "decorate_context")
     ]
+
+
+def _callers_code() -> list[CodeType]:
+    """It tells a request from the server's own warm-up, which may call the same function."""
+    return [frame.f_code for frame in _frames()[-1:]]
 
 
 def _is_users(code: CodeType) -> bool:

@@ -45,6 +45,9 @@ _CUPTI_STAYS = (
     "The profiler's CUDA hooks (CUPTI) stay attached, because {}. They can slow a host-bound step by a third. "
     "For a long job, use --on-demand, which traces only when asked."
 )
+_MOVED_THREADS = (
+    "The steps moved to another thread in the middle of a trace, so diag only timed them. For a trace, raise --warmup."
+)
 _MANY_THREADS = (
     "The steps end on several threads, or inside the backward pass, and torch's profiler follows only one thread. "
     "So diag timed the steps and stopped tracing them."
@@ -144,10 +147,11 @@ class ScriptRun:
     def _restart(self, serves: bool = False) -> None:
         self._schedule.close()
         self._has_traced, evidence = self.has_traced(), self.evidence
-        if self._recording.tracing and self._recording.tracing.is_open:
-            raise DiagError("the steps moved to another thread in the middle of a trace.")
+        if (tracing := self._recording.tracing) and tracing.is_open:  # it closes when its thread next runs
+            tracing.whole_steps, self._why_untraced = 0, _MOVED_THREADS
+            self.recorder.warn(_MOVED_THREADS)
         evidence.timing, evidence.tracing, evidence.host_log = TimingLog(), TracingLog(), None
-        evidence.serves |= serves
+        evidence.serves, self._measured_thread = evidence.serves or serves, None
         evidence.warnings = [warning for warning in evidence.warnings if warning != _MANY_THREADS]
         self._begin()
 

@@ -24,6 +24,8 @@ class Steps(Protocol):
 
     def end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None: ...
 
+    def measure_again(self) -> None: ...
+
     def disturbances(self) -> int:
         """A number that changes whenever diag's tracing holds requests up."""
 
@@ -56,6 +58,14 @@ class Serving:
         self._changed_s: float | None = None
         self._disturbances = steps.disturbances()
 
+    def mark_by(self, words: str, requests_so_far: int) -> None:
+        """Until now, each call of the model may have stood in for a request."""
+        log, was_model_call = self.log, self.log.is_model_call
+        log.marked_by, log.is_model_call, log.count = words, False, requests_so_far
+        if was_model_call:
+            log.latencies, log.busy_us, log.idle_us, log.overlapped_steps = {}, 0, 0, 0
+            self._steps.measure_again()
+
     def is_working(self) -> bool:
         """On this thread."""
         return self._thread.span is not None
@@ -80,13 +90,14 @@ class Serving:
 
     def lone_model_call(self, kind: str, is_request: bool) -> Leave:
         """With no request around it that diag knows of."""
-        request = self.new_request()
+        request = self.new_request() if is_request else _Request(time.perf_counter(), 0, 0)
         self.begin_span(request)
         self.on_model_call(kind, True)
 
         def leave() -> None:
             self.end_span()
-            self.end_request(request, is_counted=is_request)
+            if is_request:
+                self.end_request(request, is_counted=self.log.is_model_call)
 
         return leave
 

@@ -299,7 +299,7 @@ class StepFinder:
 
     def _on_function_call(self, /, *args: Any, **kwargs: Any) -> Call | None:
         process = self._process
-        if not (self.trains or process.serving):
+        if not process.serving and (process.settings.server or not self.trains):
             self._requests.look_at_named(is_surely_a_server=process.settings.server)
         if process.serving:
             return process.serving.handler_call()

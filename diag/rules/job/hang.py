@@ -138,12 +138,8 @@ class Job:
             f"No step has ended for {duration(self._standstill.still_us)}, since step {culprit.step:,}. "
             f"The longest before took {duration(self._standstill.longest_us)}."
         )
-        return culprit, RULE.finding(
-            f"{lead} {words[0].upper() + words[1:] if culprit in self._ranks.values() else words}",
-            at,
-            fix=fix,
-            cause=cause,
-        )
+        words = f"R{words[1:]}" if words.startswith("rank ") else words
+        return culprit, RULE.finding(f"{lead} {words}", at, fix=fix, cause=cause)
 
     def _names(self, processes: list[StillProcess]) -> str:
         return f"{listed(list(map(self.name, processes)), 3)} {'is' if len(processes) == 1 else 'are'}"

@@ -1,4 +1,4 @@
-from diag.evidence import GuardChange, Location, Phase, Probe, SignalKind, StartUpLog
+from diag.evidence import GuardChange, Location, Phase, SignalKind, StartUpLog
 from diag.results import CompiledFunction, Finding
 from diag.rules import needs
 from diag.rules.rule import Rule, Verdicts
@@ -13,7 +13,7 @@ RULE = Rule(
     "off or bypassed, or new shapes cause a quarter of that time, or a model of at least four equal blocks is compiled "
     "as a whole, or a script's cache was empty and lies among the machine's temporary files.",
     fix="Compile the repeated block once, keep the cache, remove what bypasses it, or mark a shape dynamic.",
-    needs=(needs.probe(Probe.START_UP),),
+    needs=(needs.start_up,),
 )
 LEAST_US = 5e6
 RECOMPILE_SHARE = 0.25

@@ -6,9 +6,9 @@ import pickle
 import traceback
 
 import torch
-from training import build
+from training import build_model
 
-model = build()[0].eval()
+model = build_model().eval()
 
 
 async def handle(number: int, *, scale=2.0):

@@ -5,9 +5,9 @@ import threading
 import time
 
 import torch
-from training import build
+from training import build_model
 
-model, requests, answers = build()[0].eval(), queue.Queue(), queue.Queue()
+model, requests, answers = build_model().eval(), queue.Queue(), queue.Queue()
 
 
 @torch.no_grad()

@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from training import build
+from training import build_model
 
-model = build()[0].eval()
+model = build_model().eval()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

@@ -7,10 +7,14 @@ import torch
 STEPS = 40  # past all of diag's passes
 
 
-def build():
+def build_model():
     torch.manual_seed(0)
     layers = torch.nn.Linear(16, 16), torch.nn.Dropout(0.2), torch.nn.Tanh(), torch.nn.Linear(16, 1)
-    model = torch.nn.Sequential(*layers)
+    return torch.nn.Sequential(*layers)
+
+
+def build():
+    model = build_model()
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
 

@@ -8,28 +8,29 @@ from contextlib import suppress
 from functools import update_wrapper
 from typing import Any
 
+from diag.recording.python_path import SETTINGS_VARIABLE, with_folder
 from diag.trace.transparent import TRANSPARENT_FILE
 
 _PATH = b"PYTHONPATH"
 
 
-def pass_on(folder: str, variable: str, settings: str) -> None:
+def pass_on(settings: str) -> None:
     """A child that gets no environment of its own inherits C's, which os.environ does not read again."""
-    name, value, putenv = os.fsencode(variable), os.fsencode(settings), os.putenv
+    name, value, putenv = os.fsencode(SETTINGS_VARIABLE), os.fsencode(settings), os.putenv
 
-    def with_folder(path: bytes | None) -> bytes:
-        return os.fsencode(folder) + (b"" if path is None else os.fsencode(os.pathsep) + path)
+    def path_from(users_path: Any) -> bytes:
+        return os.fsencode(with_folder(users_path and os.fsdecode(users_path)))
 
     def completed(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
         own = {os.fsencode(key): os.fsencode(text) for key, text in given.items()}
-        return given if name in own else own | {name: value, _PATH: with_folder(own.get(_PATH))}
+        return given if name in own else own | {name: value, _PATH: path_from(own.get(_PATH))}
 
     def as_pairs(pairs: list[bytes]) -> list[bytes]:
         return [b"=".join(pair) for pair in completed(dict(pair.split(b"=", 1) for pair in pairs)).items()]
 
     def after_change(key: Any, text: Any = None) -> None:
         if os.fsencode(key) == _PATH:
-            putenv(_PATH, with_folder(None if text is None else os.fsencode(text)))
+            putenv(_PATH, path_from(text))
 
     putenv(name, value)
     after_change(_PATH, os.environ.get("PYTHONPATH"))

@@ -16,8 +16,7 @@ from importlib.machinery import PathFinder
 
 _FOLDER = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(_FOLDER)))
-_SETTINGS_VARIABLE = "DIAG_RUN_SETTINGS"
-_settings, _pythons_path, _began_s = os.environ.pop(_SETTINGS_VARIABLE, ""), list(sys.path), time.perf_counter()
+_settings, _pythons_path, _began_s = os.environ.pop("DIAG_RUN_SETTINGS", ""), list(sys.path), time.perf_counter()
 
 
 @contextmanager
@@ -63,7 +62,7 @@ def _wait_for_torch() -> None:
         if os.name == "posix":
             from diag.recording.script.start_up.inheritance import pass_on
 
-            pass_on(_FOLDER, _SETTINGS_VARIABLE, _settings)
+            pass_on(_settings)
     for name in [name for name in sys.modules if name.partition(".")[0] == "diag"]:  # the script may have its own
         del sys.modules[name]
     imports = ImportClock()
@@ -82,11 +81,18 @@ def _wait_for_torch() -> None:
 
 
 def _hide_this_folder() -> None:
-    sys.path[:] = [folder for folder in sys.path if folder != _FOLDER]
+    """Undoes python_path.with_folder(). A shell may have added to the path since, as in PYTHONPATH=src:$PYTHONPATH."""
+    for_unset = os.path.join(_FOLDER, os.curdir)
+    given = os.environ.pop("PYTHONPATH", for_unset)
+    entries = [entry for entry in given.split(os.pathsep) if entry != _FOLDER]
+    entries = ["" if entry.rstrip(os.sep) == for_unset else entry for entry in entries]
+    if given != for_unset:
+        os.environ["PYTHONPATH"] = os.pathsep.join(entries)
+    lacks_cwd = "" in entries and len(entries) > 1 and os.getcwd() not in sys.path
+    position = sys.path.index(_FOLDER)
+    sys.path[position : position + 1] = [os.getcwd()] * lacks_cwd
+    _pythons_path[:] = sys.path
     sys.path_importer_cache.pop(_FOLDER, None)
-    users_path = [folder for folder in os.environ.pop("PYTHONPATH", _FOLDER).split(os.pathsep) if folder != _FOLDER]
-    if users_path:
-        os.environ["PYTHONPATH"] = os.pathsep.join(users_path)
 
 
 def _start() -> None:
