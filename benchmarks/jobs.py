@@ -64,6 +64,8 @@ def _advice(shop: Workshop, fault: str) -> Figure:
         out, variable = shop.new_out(), f"TORCHINDUCTOR_CACHE_DIR={shop.folder / f'{fault}-{cache}'}"
         printed = shop.cost("env", variable, *DIAG, "run", "--out", out, MODELS / "slow_start.py", fault, *arguments)
         causes = [found.cause for found in diag.load(out).runs[0].findings if found.code == "slow-start"]
+        start_up = diag.load(out).runs[0].start_up
+        assert start_up and start_up.functions, "the advice must not turn compiling off"
         return float(printed.output.partition("\n")[0]), next(iter(causes), None)
 
     before_s, cause = run("a")

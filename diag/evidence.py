@@ -281,6 +281,7 @@ class RepeatedBlock(Struct, kw_only=True):
     count: int
     container: str  # its path in the model
     share: float  # of the model's parameters
+    is_torchs: bool = False  # its forward() is one of torch.nn's
 
 
 class StartUpLog(Struct, kw_only=True):

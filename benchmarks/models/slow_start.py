@@ -29,7 +29,7 @@ if fault == "cache-disabled":
 began_s = time.perf_counter()
 if fault == "repeated-block" and is_fixed:
     for block in model.children():
-        block.compile()
+        block.forward = torch.compile(block.forward)
 else:
     model = torch.compile(model)
 for step in range(40):

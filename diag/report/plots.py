@@ -59,7 +59,7 @@ def _memory(run: Run) -> Plot | None:
 def _steps(run: Run) -> Plot | None:
     points = list(enumerate(run.samples_us()[:MAX_POINTS]))
     x_title = "timing round" if run.timing else "typical step"
-    return _series("time per step while diag measured", x_title, points, lambda x: count(round(x) + 1), duration)
+    return _series("time of the measured steps", x_title, points, lambda x: count(round(x) + 1), duration)
 
 
 def _roofline(run: Run) -> Plot | None:

@@ -29,7 +29,7 @@ class CaptureWatch:
         return bool(self._capturing)
 
     def is_capturing(self) -> bool:
-        return self.has_begun() or accelerator.is_capturing()
+        return bool(self._capturing) or accelerator.is_capturing()
 
     def _on_begin(self, graph: Any, *_: object, **__: object) -> None:
         self.before_capture()

@@ -162,5 +162,6 @@ def _repeated_block(model: torch.nn.Module) -> RepeatedBlock | None:
         kinds: Mapping[type, int] = Counter(map(type, blocks))
         if whole and len(kinds) == 1 and len(blocks) == len(list(container.children())) > 1:
             share = min(sum(map(size, blocks)) / whole, 1)
-            found.append(RepeatedBlock(type=type(blocks[0]).__name__, count=len(blocks), container=path, share=share))
+            kind, is_torchs = type(blocks[0]).__name__, type(blocks[0]).forward.__module__.startswith("torch.nn.")
+            found.append(RepeatedBlock(type=kind, count=len(blocks), container=path, share=share, is_torchs=is_torchs))
     return max(found, key=lambda block: block.share * block.count, default=None)

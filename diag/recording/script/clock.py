@@ -1,5 +1,6 @@
 """The clock on every step of a job. It reads the host's time, and never waits for a device."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -16,10 +17,10 @@ from diag.recording.observers.other_threads import Stack, stack_of
 from diag.recording.observers.stack_samples import as_sample, name_built_in_calls
 from diag.recording.script.pace_series import PaceSeries
 
-SAMPLE_EVERY_S = 0.025
 MAX_KINDS, MAX_PAUSES, MAX_LINES, MAX_LINE_SAMPLES, MAX_SAMPLES_OF_A_STEP = 8, 100, 300, 2000, 64
 _MOST_SAMPLES = 0.6  # a pause is put at the innermost of the user's calls that holds this many of its samples
 _USUAL_LINE_SHARE = 0.1
+_SIMILAR_LENGTH = 1.4  # times; a long step that no sample fell in goes with the pauses of about its length
 Line = tuple[str, int]
 
 
@@ -60,6 +61,7 @@ class Clock:
         self._series: dict[str, PaceSeries] = {}
         self._latest: PaceSeries | None = None
         self._pauses: dict[tuple[Line, ...], _Pauses] = {}
+        self._unsampled: dict[int, tuple[int, float]] = {}  # long steps' count and lost time, by length
         self._lines: dict[Line, Stack] = {}
         self._line_samples: list[tuple[int, Line]] = []
         self._looks, self._sample_every = 0, 1
@@ -89,12 +91,16 @@ class Clock:
             return False
         if (lost_us := series.add(log.steps, us)) and step.samples and step.samples.stacks:
             self._add_pause(step.samples.stacks, lost_us)
+        elif lost_us:
+            count, total_us = self._unsampled.get(length := round(math.log(lost_us, _SIMILAR_LENGTH)), (0, 0))
+            self._unsampled[length] = count + 1, total_us + lost_us
         self._latest = series if not is_extra or kind.startswith(TRAIN) else self._latest
         return series.has_slowed()
 
     def forget_steps(self) -> None:
         """What was taken for steps was not."""
         self.log.steps, self._series, self._latest, self._pauses, self._line_samples = 0, {}, None, {}, []
+        self._unsampled = {}
 
     def look(self) -> None:
         """On the background thread."""
@@ -125,6 +131,8 @@ class Clock:
             )
             for path, each in dict(self._pauses).items()
         ]
+        for count, total_us in dict(self._unsampled).values():
+            _share_out(count, total_us, pauses)
         return replace(
             self.log,
             stretches={kind: series.with_unfinished_block() for kind, series in dict(self._series).items()},
@@ -151,6 +159,19 @@ class Clock:
         pauses = self._pauses.setdefault(path, _Pauses(_without_inner_lines(stack, len(own) - len(path))))
         pauses.count += self.log.steps > pauses.last_step + 1  # long steps in a row are one pause
         pauses.lost_us, pauses.last_step = pauses.lost_us + lost_us, self.log.steps
+
+
+def _share_out(count: int, total_us: float, pauses: list[Pauses]) -> None:
+    """Short pauses fall between two samples more often than not."""
+    similar = [
+        each
+        for each in pauses
+        if each.count > 1 and 1 / _SIMILAR_LENGTH < each.lost_us / each.count / (total_us / count) < _SIMILAR_LENGTH
+    ]
+    sampled = sum(each.count for each in similar)
+    for each in similar:
+        share = each.count / sampled
+        each.count, each.lost_us = each.count + round(share * count), each.lost_us + share * total_us
 
 
 def _users_path(stack: Stack) -> tuple[Line, ...]:

@@ -10,14 +10,14 @@ from diag.errors import DiagError
 from diag.recording import control
 from diag.recording.control import Request
 from diag.recording.hooks.threads import in_background
-from diag.recording.script.clock import SAMPLE_EVERY_S
 from diag.recording.script.snapshots import take_snapshot
 
 if TYPE_CHECKING:
     from diag.recording.script.process import WatchedProcess
 
-_LISTEN_EVERY_S, _SAVE_EVERY_S, _SAVE_AT_LEAST_EVERY_S = 0.25, 0.5, 10.0
-_SHARE_OF_ELAPSED = 0.05  # a long job is saved less and less often
+_SAMPLE_EVERY_S, _SAMPLE_EARLY_EVERY_S, _EARLY_S = 0.06, 0.02, 3.0  # a short job needs samples too
+_LISTEN_EVERY_S, _SAVE_EVERY_S, _SAVE_AT_LEAST_EVERY_S = 0.25, 1.0, 10.0
+_SHARE_OF_ELAPSED = 0.1  # a long job is saved less and less often
 
 
 class Reporter:
@@ -26,7 +26,7 @@ class Reporter:
         self._began_s = self._listened_s = self._saved_s = time.monotonic()
         self._saved: tuple[int, ...] = ()
         self._save()
-        self._thread.enter_context(in_background(self._tick, SAMPLE_EVERY_S, self._on_error))
+        self._thread.enter_context(in_background(self._tick, _SAMPLE_EARLY_EVERY_S, self._on_error))
 
     def close(self) -> None:
         self._thread.close()
@@ -39,8 +39,9 @@ class Reporter:
     def _tick(self) -> float | None:
         process, now_s = self._process, time.monotonic()
         process.clock.look()
+        next_s = _SAMPLE_EARLY_EVERY_S if now_s - self._began_s < _EARLY_S else _SAMPLE_EVERY_S
         if now_s - self._listened_s < _LISTEN_EVERY_S:
-            return SAMPLE_EVERY_S
+            return next_s
         self._listened_s = now_s
         if control.receive(self._folder, Request.TRACE):
             process.ask_for_trace()
@@ -54,7 +55,7 @@ class Reporter:
             if not process.settings.is_job_running():  # this process has outlived diag
                 return None
             self._save()
-        return SAMPLE_EVERY_S
+        return next_s
 
     def _state(self) -> tuple[int, ...]:
         pulse = self._process.pulse

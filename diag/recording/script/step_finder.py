@@ -57,7 +57,7 @@ class StepFinder:
         self.steps = 0  # of those that the plan counts, and so the same on every rank
         self.source: Any = None  # the optimizer, module or function that marks steps
         self.trains = False  # the process has an optimizer
-        self._source_thread = 0
+        self._follows_optimizer, self._source_thread = False, 0
         self._called: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._latest_at: WeakValueDictionary[_CallSite, Any] = WeakValueDictionary()
         self._rebuilds: Counter[_CallSite] = Counter()
@@ -104,17 +104,12 @@ class StepFinder:
 
     def _choose(self, marker: Any, words: str, steps_before: int = 0) -> None:
         self.steps, self.source, self._source_thread = 0, marker, threading.get_ident()
+        self._follows_optimizer = isinstance(marker, _Identity) and issubclass(marker.kind, torch.optim.Optimizer)
         self._process.choose(words, steps_before)
         if not self._process.is_closed:
             self._process.run.keeps_discovering = isinstance(marker, _CallSite)
 
-    def _follows_optimizer(self) -> bool:
-        return isinstance(self.source, _Identity) and issubclass(self.source.kind, torch.optim.Optimizer)
-
     def _step(self, next_kind: str = TRAIN, is_extra: bool = False) -> None:
-        if self._is_capturing():
-            self._captured_a_step = True
-            return
         ended, self._kind, self._has_run_forward = self._kind, next_kind, False
         self.steps += not is_extra
         self._process.loop_step(ended, is_extra)
@@ -179,7 +174,7 @@ class StepFinder:
         if self._is_capturing():
             self._captured_a_step = True
             return
-        if not self._follows_optimizer():
+        if not self._follows_optimizer:
             self._choose(identity, f"one {type(optimizer).__name__}.step()")
         elif id(optimizer) == self._newest_optimizer and type(optimizer) is self.source.kind:
             # Made since the last step, as for each fold or each image: it takes the place of the one before.
@@ -197,17 +192,18 @@ class StepFinder:
 
     def _between_optimizer_steps(self, root: Any, inputs: tuple[Any, ...]) -> None:
         """An evaluation pass would otherwise be part of the next training step."""
-        if not self._has_run_forward and id(root) in self._trained and trains(root):
+        is_training = trains(root)
+        if not self._has_run_forward and id(root) in self._trained and is_training:
             self._note_inputs(inputs, is_training=True)
-        is_eval = id(root) in self._trained and evaluates(root)
-        if self._kind == EVAL and (is_eval or trains(root)):
+        is_eval = not is_training and id(root) in self._trained and evaluates(root)
+        if self._kind == EVAL and (is_eval or is_training):
             self._step(EVAL if is_eval else TRAIN, is_extra=True)
         elif is_eval and not self._has_run_forward:
             self._kind = EVAL
             self._note_evaluation()
-        elif not self._trains_at and trains(root):
+        elif not self._trains_at and is_training:
             self._trains_at = locations.users_stack()
-        self._has_run_forward |= trains(root)
+        self._has_run_forward |= is_training
 
     def _note_inputs(self, inputs: tuple[Any, ...], is_training: bool) -> None:
         if self._process.is_measuring():
@@ -235,7 +231,7 @@ class StepFinder:
             self._on_captured_call(root, inputs)
         elif self.source is self._step_graphs and id(root) in self._graphed_models:
             return self._on_eager_call(inputs)
-        elif self._follows_optimizer():
+        elif self._follows_optimizer:
             if threading.get_ident() == self._source_thread:  # another may evaluate or prefetch meanwhile
                 self._between_optimizer_steps(root, inputs)
         elif self.source == _Identity.of(root):
@@ -299,6 +295,9 @@ class StepFinder:
 
     def _on_function_call(self, /, *args: Any, **kwargs: Any) -> Call | None:
         process = self._process
+        if self._is_capturing():
+            self._captured_a_step = True
+            return None
         if not process.serving and (process.settings.server or not self.trains):
             self._requests.look_at_named(is_surely_a_server=process.settings.server)
         if process.serving:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from diag.evidence import Location
 from diag.job_evidence import ClockLog, Pauses
 from diag.results import Finding, Pause
-from diag.rules.host.periodic_stall import EVALUATION_FIX, EVALUATION_SHARE, RULE, RUNS_LONG, STALL_SHARE, SURE_STALL_US
+from diag.rules.host import periodic_stall
+from diag.rules.host.periodic_stall import EVALUATION_FIX, EVALUATION_SHARE, RUNS_LONG, STALL_SHARE, SURE_STALL_US
 from diag.rules.host.samples import THE_STEP_ITSELF, known_activity, mostly
 from diag.units import duration
 
@@ -19,7 +20,7 @@ def recurring(clock: ClockLog, clocked_us: float, steps: int) -> Iterator[tuple[
         return Pause(cause=cause, file=at.file, line=at.line, count=times, total_us=us, share=us / clocked_us)
 
     def finding(found: Pause, doing: str, at: Location, fix: str) -> Finding:
-        return RULE.finding(
+        return periodic_stall.RULE.finding(
             f"{doing} {found.count:,} times in {steps:,} steps, for about {duration(found.total_us / found.count)} "
             f"each time. That is {found.share:.0%} of the job's time.",
             at,

@@ -97,10 +97,12 @@ def _whole_model(log: StartUpLog) -> Finding | None:
     if not (block and block.count >= LEAST_BLOCKS and block.share >= BLOCKS_SHARE) or not function.cache_misses:
         return None
     blocks = ".".join(filter(None, ("model", block.container)))
+    # Dynamo skips torch's own layers, so compile() on one of those would compile nothing.
+    compiling = "block.forward = torch.compile(block.forward)" if block.is_torchs else "block.compile()"
     return _finding(
         f"The model is compiled as a whole, so each of its {block.count} {block.type} blocks is compiled separately.",
         function,
-        f"Compile only the blocks, which then share their code: `for block in {blocks}.children(): block.compile()`. "
+        f"Compile only the blocks, which share their code: `for block in {blocks}.children(): {compiling}`. "
         "A step may get a little slower, so measure it again.",
         "repeated-block",
     )
