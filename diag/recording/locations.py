@@ -12,8 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import takewhile
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 
 from diag.evidence import Location
 from diag.privacy import quoted, redact
@@ -29,6 +31,7 @@ _OURS = str(Path(__file__).resolve().parent.parent) + os.sep
 _RECORDING = os.path.dirname(__file__)
 _WATCHING = (os.path.join(_RECORDING, "observers"), os.path.join(_RECORDING, "hooks"))
 _STANDARD = tuple({os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "platstdlib", "scripts")})
+_PROCESS_START = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
 _MAX_CALLERS = 12
 _BOILERPLATE = re.compile(r"Set TORCH|Search for `cuda|CUDA kernel errors might be")
 _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
@@ -135,8 +138,14 @@ def _as_saved(source: str) -> str:
     return "  ".join([kept, *(found[0] for found in IGNORE_COMMENT.finditer(whole) if found[0] not in kept)])
 
 
+def frames_from(innermost: FrameType) -> list[FrameType]:
+    """Innermost first. A forked process still has its parent's frames beneath its own, and those are left out."""
+    frames = (frame for frame, _ in traceback.walk_stack(innermost))
+    return list(takewhile(lambda frame: frame.f_code is not _PROCESS_START, frames))
+
+
 def stack() -> Frames:
-    return [(frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_stack(sys._getframe(1))][::-1]
+    return [(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames_from(sys._getframe(1))][::-1]
 
 
 def users_stack() -> Frames:

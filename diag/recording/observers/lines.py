@@ -1,7 +1,6 @@
 """Follows the user's code line by line. torch.profiler's stacks give only each function's first line."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -75,8 +74,8 @@ class Tracer:
 
 def _users_frames() -> list[FrameType]:
     """Outermost first."""
-    stack = traceback.walk_stack(sys._getframe(1))  # this frame, in a local of its own, would keep them all alive
-    return [frame for frame, _ in stack if locations.is_users(frame.f_code.co_filename)][::-1]
+    stack = locations.frames_from(sys._getframe(1))  # this frame, in a local of its own, would keep them all alive
+    return [frame for frame in stack if locations.is_users(frame.f_code.co_filename)][::-1]
 
 
 class LineRanges:

@@ -2,10 +2,9 @@
 
 import sys
 import threading
-import traceback
 from collections import Counter, defaultdict
 from contextlib import suppress
-from types import CodeType
+from types import CodeType, FrameType
 
 import psutil
 
@@ -21,16 +20,17 @@ def stacks_now() -> dict[int, Stack]:
     A frame that outlives its call delays its locals' destructors, and runs them on this thread. torch keeps guards in
     locals, as when it prints a tensor, and the script then fails.
     """
-    return {
-        thread: [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]
-        for thread, innermost in sys._current_frames().items()
-    }
+    return {thread: _as_stack(innermost) for thread, innermost in sys._current_frames().items()}
 
 
 def stack_of(thread: int) -> Stack:
     """Empty for a thread that has ended."""
     innermost = sys._current_frames().get(thread)
-    return [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)] if innermost else []
+    return _as_stack(innermost) if innermost else []
+
+
+def _as_stack(innermost: FrameType) -> Stack:
+    return [(frame.f_code, frame.f_lineno) for frame in locations.frames_from(innermost)]
 
 
 class OtherThreads:

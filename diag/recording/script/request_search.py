@@ -13,7 +13,6 @@ import queue
 import socket
 import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures.thread import _WorkItem
@@ -60,14 +59,16 @@ class RequestSearch:
         self._waits = Counter[CodeType]()  # by the function that waits
         self._context: tuple[object, ...] = ()
         self._callers: list[threading.Thread] = []  # of the latest calls, where each was not the one before
-        self._early_calls: list[set[CodeType]] = []
+        self._early_calls: list[tuple[set[CodeType], int]] = []  # each with its stack, and its turn of any loop
+        self._turn = 0
         self._is_watching_waits = False
 
     def note_early_call(self, kind: str, about_to_run: Iterable[CodeType] = ()) -> None:
         """Before diag knows the handler. They still count as requests."""
         is_unmarked = not self._serving or self._serving.log.is_model_call
         if kind != DECODE and is_unmarked and len(self._early_calls) < _MAX_EARLY_CALLS:
-            self._early_calls.append({*(frame.f_code for frame in _frames()), *about_to_run})
+            self._turn += not self._is_watching_waits
+            self._early_calls.append(({*(frame.f_code for frame in _frames()), *about_to_run}, self._turn))
 
     def look(self) -> None:
         """In a call of the model or the named function, outside any request."""
@@ -108,7 +109,7 @@ class RequestSearch:
             if is_own_loop or was_idle:
                 self._waits[waiting[-1]] += 1
                 if self._waits[waiting[-1]] >= _SURE_WAITS:
-                    self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]))
+                    self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]), by_turns=True)
                 return None
         if handler := self._dispatched(frames):
             self._try_handler(handler)
@@ -142,7 +143,7 @@ class RequestSearch:
     def _on_handler(self, code: CodeType, /, *args: Any, **kwargs: Any) -> Call | None:
         if not (self._serving and self._serving.log.marked_by) or self._serving.log.is_model_call:
             self._begin(f"one call of {locations.function_name(code)}()", {code, *_callers_code()})
-        is_around_named = self.named and any(self.named in call and code in call for call in self._early_calls)
+        is_around_named = self.named and any({self.named, code} <= codes for codes, _ in self._early_calls)
         return self._serving.handler_call(not self.named) if self._serving and not is_around_named else None
 
     def look_at_named(self, is_surely_a_server: bool) -> None:
@@ -155,12 +156,13 @@ class RequestSearch:
             return self._begin("", set())
         return self.note_early_call(STEP, {self.named})
 
-    def _begin(self, marked_by: str, around: set[CodeType]) -> None:
+    def _begin(self, marked_by: str, around: set[CodeType], by_turns: bool = False) -> None:
         if self.named:
             marked_by, around = f"one call of {locations.function_name(self.named)}()", {self.named}
         self._serving = self._serving or self._serve()
         if (serving := self._serving) and (not serving.log.marked_by or serving.log.is_model_call):
-            serving.mark_by(marked_by, sum(around <= call for call in self._early_calls))
+            turns = [turn for codes, turn in self._early_calls if around <= codes]
+            serving.mark_by(marked_by, len(set(turns) if by_turns and not self.named else turns))
 
     def _on_wait(self, is_accept: bool, /, waiting_on: Any, block: bool = True, *_: Any, **__: Any) -> Call | None:
         if not (block and self._thread.runs_the_model):
@@ -175,6 +177,7 @@ class RequestSearch:
             codes = [frame.f_code for frame in _frames()]
             if not any(locations.is_torch(code.co_filename) for code in codes):  # a DataLoader, or the model itself
                 at = (locations.users_stack() or [(caller.f_code.co_filename, caller.f_lineno)])[-1]
+                self._turn += 1
                 # A library's server has already waited in select() by the time that it accepts.
                 self._thread.waited_in = codes, f"{os.path.basename(at[0])}:{at[1]}", not is_accept
         return None
@@ -182,7 +185,7 @@ class RequestSearch:
 
 def _frames() -> list[FrameType]:
     """Outermost first, without diag's own and without the decorators that set the grad mode."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+    frames = locations.frames_from(sys._getframe(1))[::-1]
     return [
         f for f in frames if not (locations.is_diags(f.f_code.co_filename) or f.f_code.co_name == "decorate_context")
     ]

@@ -61,6 +61,10 @@ cudaError_t __cudaLaunchKernel(const void* function, dim3, dim3, void**, size_t,
   return launch_kernel(name_of(function), stream);
 }
 
+cudaError_t cudaLaunchCooperativeKernel(const void* function, dim3, dim3, void**, size_t, cudaStream_t stream) {
+  return launch_kernel(name_of(function), stream);
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void* function, void**) {
   return launch_kernel(name_of(function), configuration->stream);
 }

@@ -140,6 +140,11 @@ cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
   return (*address = map_block(bytes, cudaMemoryTypeHost)) ? cudaSuccess : fail(cudaErrorMemoryAllocation);
 }
 
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) {
+  *on_device = on_host;
+  return cudaSuccess;
+}
+
 cudaError_t cudaFreeHost(void* address) {
   LOCKED;
   unmap_block(address);
