@@ -71,7 +71,7 @@ docs: $(READY)
 	$(BIN)/python -c 'from diag.rules.catalogue import as_markdown; print(as_markdown(), end="")' > docs/findings.md
 
 # torch goes in first, or another package's loose range would pull in the newest one.
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt diag.pth
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -83,7 +83,7 @@ $(READY): pyproject.toml constraints.txt
 	$(@D)/bin/pip install --quiet torch==$*
 	touch $@
 
-.venv-torch-%/.ready: .venv-torch-%/.has-torch pyproject.toml constraints.txt
+.venv-torch-%/.ready: .venv-torch-%/.has-torch pyproject.toml constraints.txt diag.pth
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable . pytest pytest-xdist hypothesis syrupy torchao
 	touch $@
 

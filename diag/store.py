@@ -24,6 +24,7 @@ RESULTS = "results.json"
 MANIFEST = "run.json"
 EVIDENCE = "evidence.json"
 CLOCK = "clock.json"
+MORE_PROCESSES = "more-processes"  # an empty file: the job had more than diag measures
 STANDSTILL = "standstill.json"
 TIMELINES = "timelines.json"
 REPORT_PAGE = "report.html"

@@ -15,6 +15,7 @@ fi
 "${PYTHON:-python3}" -m venv env
 env/bin/pip install --quiet "torch==$2"
 env/bin/pip install --quiet "$package"
+test -f env/lib/python*/site-packages/diag.pth
 cp "$checkout/samples/vit.py" .
 if [ $# -gt 2 ]; then
     DIAG_CACHE=$scratch/cache env/bin/diag profile vit.py --backends eager,thunder,compile,reduce-overhead \

@@ -120,7 +120,7 @@ class Steps:
     def begin_step(self):
         pass
 
-    def end_step(self, kind, is_extra, has_overlapped):
+    def end_request_step(self, kind, is_extra, has_overlapped):
         self.ended.append(kind)
 
     def disturbances(self):

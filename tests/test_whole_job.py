@@ -15,7 +15,7 @@ import pytest
 
 import diag
 from tests.support.handmade import codes, only
-from tests.support.running import DIAG, cli, marked_line, wait_until, write
+from tests.support.running import DIAG, cli, files_holding, marked_line, wait_until, write
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -135,6 +135,106 @@ asyncio.run(main())
     assert marked_line(script) in [finding.line for finding in run.findings]
 
 
+SERVERS = {
+    "under torch's spawn": """
+import queue, threading
+def engine(rank):
+    requests = queue.Queue()
+    threading.Thread(target=lambda: [(time.sleep(0.03), requests.put(n)) for n in range(60)]).start()
+    for _ in range(60):
+        requests.get()
+        model(torch.ones(16))
+    threading.Timer(0.1, requests.put, [None]).start()
+    requests.get()
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(engine)
+""",
+    "with a shared decorator and a closure over args": """
+import concurrent.futures, functools
+def logged(function, args="of the script"):
+    @functools.wraps(function)
+    def wrapper():
+        return args, function()
+    return wrapper
+first, handle, last = logged(lambda: 1), logged(lambda: model(torch.ones(16))), logged(lambda: 2)
+with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    for _ in range(60):
+        pool.submit(first), pool.submit(handle), pool.submit(last), time.sleep(0.03)
+""",
+    "whose worker is replaced": """
+import queue, threading
+requests = queue.Queue()
+def worker():
+    while requests.get():
+        model(torch.ones(16))
+for count in (12, 48):
+    (thread := threading.Thread(target=worker)).start()
+    for more in [True] * count + [False]:
+        time.sleep(0.03), requests.put(more)
+    thread.join()
+""",
+}
+
+
+@pytest.mark.parametrize("code", SERVERS.values(), ids=SERVERS)
+def test_a_servers_wait_is_in_no_step(code):
+    cli("run", "--out", "run", write("serve.py", MODEL + code))
+    (run,) = diag.load("run").runs
+    assert (run.requests.count, run.requests.most_at_once, run.traced.steps) == (60, 1, 5)
+    assert run.time_us() < 10_000 and run.requests.utilisation < 0.3
+
+
+def test_a_servers_second_model_is_found():
+    code = """
+import concurrent.futures
+class Slow(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.03)
+        return super().forward(x)
+second = Slow(16, 1)
+def quick():
+    model(torch.ones(16))
+def slow():
+    second(torch.ones(16))
+with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    for handlers in [[quick]] * 10 + [[quick, slow]] * 100:
+        [pool.submit(handler).result() for handler in handlers]
+"""
+    cli("run", "--out", "run", write("serve.py", MODEL + code))
+    requests = diag.load("run").runs[0].requests
+    assert requests.count > 170 and requests.utilisation > 0.6
+
+
+def test_training_after_a_pass_in_a_pool_is_no_server_and_keeps_no_model_alive():
+    code = """
+import concurrent.futures, gc, weakref
+def embed_all():
+    encoder = torch.nn.Linear(16, 16)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        list(pool.map(lambda number: encoder(torch.ones(16)).sum().item(), range(8)))
+    return weakref.ref(encoder)
+encoder = embed_all()
+gc.collect()
+print(encoder())
+"""
+    script = write("train.py", MODEL + code + TRAINING + "for _ in range(40):\n    train()\n")
+    assert cli("run", "--out", "run", script).stdout.startswith("None")
+    (run,) = diag.load("run").runs
+    assert (run.requests, run.environment["step"], run.traced.steps) == (None, "one SGD.step()", 5)
+
+
+@pytest.mark.probes
+def test_a_watched_generator_still_compiles_whole():
+    code = """
+def pieces(x):
+    yield x + 1
+for _ in range(40):
+    list(pieces(torch.ones(1)))
+print(torch.compile(lambda x: sum(pieces(x)), backend="eager", fullgraph=True)(torch.ones(1)))
+"""
+    assert cli("run", "--step", "pieces", write("s.py", MODEL + code)).stdout.startswith("tensor([2.])")
+
+
 def test_a_server_that_polls_is_one_when_told():
     code = "def handle():\n    model(torch.ones(16))\nfor _ in range(50):\n    time.sleep(0.02)\n    handle()\n"
     cli("run", "--server", "--step", "handle", "--out", "run", write("serve.py", MODEL + code))
@@ -252,6 +352,78 @@ for _ in torch.utils.data.DataLoader(Items(), sampler=range(100), num_workers=1)
         wait_for_words("diag: hang at")
     found = only(diag.load("run").runs[0], "hang")
     assert (found.line, found.cause) == (marked_line(script), "loader-worker")
+
+
+def test_waiting_after_the_training_loop_is_no_hang_and_no_name_gives_away_a_token():
+    code = """
+import queue, threading
+threading.Thread(target=time.sleep, args=[600], name=f"upload {sys.argv[2]}", daemon=True).start()
+for _ in range(40):
+    train()
+queue.Queue().get()
+"""
+    with running(
+        *DIAG, "run", "--hang-after", "1", "--out", "run", write("s.py", TRAINING + code), "--token", "s3cret"
+    ):
+        wait_until(Path("run/runs/script/standstill.json").exists, 90)
+    (run,) = diag.load("run").runs
+    assert "hang" not in codes(run) and "upload <hidden>" in [thread.name for thread in run.stacks[0].threads]
+    assert files_holding("run", "s3cret") == []
+
+
+def test_a_ranks_helper_does_not_take_its_row():
+    write("helper.py", MODEL + "for _ in range(10):\n    model(torch.ones(16))\n")
+    code = "import subprocess\nsubprocess.run([sys.executable, 'helper.py'])\nfor _ in range(40):\n    train()\n"
+    cli("run", "--out", "run", "--", *TORCHRUN, write("train.py", TRAINING + code))
+    steps = {run.name: run.environment["step"] for run in diag.load("run").runs if run.rank is not None}
+    assert steps == {"rank 0": "one SGD.step()", "rank 1": "one SGD.step()"}
+
+
+def test_many_brief_helpers_do_not_use_up_the_rows():
+    code = """
+import multiprocessing
+def helper(steps):
+    for _ in range(steps):
+        model(torch.ones(16))
+for steps in [2] * 40 + [40]:
+    (child := multiprocessing.get_context("fork").Process(target=helper, args=[steps])).start()
+    child.join()
+"""
+    cli("run", "--out", "run", write("s.py", MODEL + code))
+    assert [run.traced.steps for run in diag.load("run").runs] == [5]
+
+
+def test_stop_waits_for_a_parents_save_and_passes_over_a_brief_helper():
+    code = """
+import multiprocessing
+def engine(steps):
+    for _ in range(steps):
+        model(torch.ones(16)), time.sleep(0.002)
+fork = multiprocessing.get_context("fork")
+(helper := fork.Process(target=engine, args=[60])).start()
+helper.join()
+fork.Process(target=engine, args=[10**9]).start()
+time.sleep(3)
+with open("checkpoint", "wb", buffering=0) as file:
+    for _ in range(50):
+        file.write(bytes(100_000)), time.sleep(0.1)
+time.sleep(600)
+"""
+    cli("run", "--stop", "--out", "run", write("s.py", MODEL + code))
+    assert (len(diag.load("run").runs), Path("checkpoint").stat().st_size) == (2, 5_000_000)
+
+
+def test_without_its_installed_hook_diag_starts_through_sitecustomize(monkeypatch):
+    write("mine/sitecustomize.py", "print('mine ran')")
+    monkeypatch.setenv("PYTHONPATH", path := f"{Path('mine').resolve()}:{os.environ['PYTHONPATH']}")
+    child = TRAINING + "import os\nprint(os.environ['PYTHONPATH'])\nfor _ in range(40):\n    train()\n"
+    parent = f"import os, sys; os.system(sys.executable + ' {write('child.py', child)}')"
+    unhooked = (
+        "import diag.recording.parent.script_process as p, diag.cli.main as m; p.is_hook_installed = bool; m.main()"
+    )
+    command = [sys.executable, "-c", unhooked, "run", "--out", "run", write("parent.py", parent)]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"mine ran\n{path}\n" in printed and diag.load("run").runs[0].traced.steps == 5
 
 
 def test_stop_ends_the_launcher_before_it_can_go_on():

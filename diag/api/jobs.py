@@ -36,6 +36,10 @@ from diag.store import PathLike
 from diag.units import for_log, plural
 
 _ANSWER_WAIT_S = 10
+_NOTHING_FOUND = (
+    "No Python process of the job ran a model, or it exited before diag could save its measurements. diag cannot "
+    "follow a Python that runs with -E, -I or -S, inside a container, or in an environment where diag is not installed."
+)
 
 
 def run_script(
@@ -61,8 +65,17 @@ def run_script(
     folder, evidence_folder = claim_evidence_folder(Path(out) if out else None, target)
     keep_private(arguments)
     settings = ScriptSettings(
-        *(str(evidence_folder), Supervisor.of(os.getpid()), name, form == "command", plan, following),
-        *(len(arguments), step, server, stop, simulate),
+        evidence_folder=str(evidence_folder),
+        supervisor=Supervisor.of(os.getpid()),
+        name=name,
+        is_command=form == "command",
+        plan=plan,
+        following=following,
+        n_arguments=len(arguments),
+        step=step,
+        server=server,
+        stop=stop,
+        simulate=simulate,
     )
     reports = _ReportsOnTheWay(folder, evidence_folder)
     watch = JobWatch(settings, reports.on_news, reports.on_standstill)
@@ -121,14 +134,7 @@ def _own_evidence(evidence_folder: Path, name: str, status: int, form: str) -> E
         what = "command" if form == "command" else "script"
         evidence.status, evidence.error = "failed", f"The {what} {describe_exit(status)}.{kept}"
     elif not file.exists():
-        evidence.status, evidence.error = (
-            "failed",
-            (
-                "No Python process of the job ran a model, or it exited before diag could save its measurements. "
-                "diag cannot follow a Python that runs with -E, -I or -S, inside a container, or after a shell has "
-                "replaced PYTHONPATH. Write PYTHONPATH=folder:$PYTHONPATH there, or put `diag run` on that line."
-            ),
-        )
+        evidence.status, evidence.error = "failed", _NOTHING_FOUND
     return evidence
 
 

@@ -51,6 +51,10 @@ def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str |
             {each.name: rank.run for each, rank in zip(evidence_folders, ranks, strict=True)}, standstills_in(folder)
         )
         _leave_out_launchers(results)
+        if any((each / store.MORE_PROCESSES).exists() for each in evidence_folders):
+            results.warnings.append(
+                "More processes ran a model than diag measures in one run. The later ones have no row."
+            )
         add_straggler([rank for rank in ranks if rank.run.rank is not None])
         add_missing_ranks([run for run in results.runs if run.rank is not None] or results.runs)
     elif measured := [run for run in results.runs if run.time_us()]:

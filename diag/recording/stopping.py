@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +15,7 @@ from typing import NoReturn
 import psutil
 
 MAX_SAVE_WAIT_S, MAX_RANK_WAIT_S = 30.0, 60.0
+HELPER_RUNS_ON_S = 5.0  # a child that still takes steps this long after it was measured is no brief helper
 _POLL_S = 0.1
 _LOG_QUIET_S, _SAVE_QUIET_S = 0.3, 10.0  # what has not changed for this long is taken to be idle
 _LOG_GROWTH_BYTES = 2**16  # a file that grows by this much in a moment is no log
@@ -32,6 +33,7 @@ class Stopper:
     def __init__(self, evidence_folder: Path, is_the_script: bool) -> None:
         self._folder, self._is_the_script = evidence_folder, is_the_script
         self._lasting: Collection[str] | None = None
+        self._measured_s = 0.0
 
     def note_step(self) -> None:
         """A file or a thread that is there from the first step on is a log or a service, and will not end."""
@@ -39,6 +41,20 @@ class Stopper:
             self._lasting = _work_under_way()
             with suppress(OSError):
                 (self._folder / _STEPPING).touch()
+
+    def is_due(self) -> bool:
+        """Once this process has been measured. A helper's model must not end the job before the main one has run."""
+        self._measured_s = self._measured_s or time.monotonic()
+        if self._is_the_script:
+            return True
+        self.leave()
+        return time.monotonic() - self._measured_s > HELPER_RUNS_ON_S and not any(
+            self._folder.parent.glob(f"*/{_STEPPING}")
+        )
+
+    def leave(self) -> None:
+        """No other process need wait for this one."""
+        (self._folder / _STEPPING).unlink(missing_ok=True)
 
     def end_the_job(self) -> NoReturn:
         """Its workers are frozen first, so that none reacts to its end. diag then kills them.
@@ -49,7 +65,7 @@ class Stopper:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError, AttributeError):
                     stream.flush()
-            self._let_saves_finish()
+            let_saves_finish(_work_under_way, self._lasting or ())
             frozen = _freeze_descendants(psutil.Process())
             self._wait_for_other_ranks()
             (self._folder / _STOPPED).write_text(
@@ -60,35 +76,36 @@ class Stopper:
         finally:
             os._exit(0)
 
-    def _let_saves_finish(self) -> None:
-        """A thread or a worker may be halfway through a checkpoint, which has already replaced the last good one."""
-        lasting, began_s = self._lasting or (), time.monotonic()
-        before, changed_s, has_spoken = _work_under_way(), began_s, False
-        while before and time.monotonic() - began_s < MAX_SAVE_WAIT_S:
-            time.sleep(_POLL_S)
-            now = _work_under_way()
-            growth = {name: abs(size - before.get(name, -1)) for name, size in now.items()}
-            moving = [name for name in now if growth[name] >= (_LOG_GROWTH_BYTES if name in lasting else 1)]
-            if moving:
-                before, changed_s = now, time.monotonic()
-            awaited = [name for name in now if name not in lasting or name in moving]
-            if time.monotonic() - changed_s > (_SAVE_QUIET_S if awaited else _LOG_QUIET_S):
-                break
-            if awaited and not has_spoken and time.monotonic() - began_s > 1:
-                print(
-                    f"diag: waiting before stopping, because the script may be saving files: {', '.join(awaited)}",
-                    file=sys.stderr,
-                )
-                has_spoken = True
-        if left := [name for name in _work_under_way() if name not in lasting]:
-            print(f"diag: stopping, although these have not finished: {', '.join(left)}", file=sys.stderr)
-
     def _wait_for_other_ranks(self) -> None:
         """One that is still in its last step would get an error from this rank's end, and run its `finally` blocks."""
-        (self._folder / _STEPPING).unlink(missing_ok=True)
+        self.leave()
         deadline = time.monotonic() + MAX_RANK_WAIT_S
         while any(self._folder.parent.glob(f"*/{_STEPPING}")) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
+
+
+def let_saves_finish(work_under_way: Callable[[], dict[str, int]], lasting: Collection[str]) -> None:
+    """A thread or a worker may be halfway through a checkpoint, which has already replaced the last good one."""
+    began_s = time.monotonic()
+    before, changed_s, has_spoken = work_under_way(), began_s, False
+    while before and time.monotonic() - began_s < MAX_SAVE_WAIT_S:
+        time.sleep(_POLL_S)
+        now = work_under_way()
+        growth = {name: abs(size - before.get(name, -1)) for name, size in now.items()}
+        moving = [name for name in now if growth[name] >= (_LOG_GROWTH_BYTES if name in lasting else 1)]
+        if moving:
+            before, changed_s = now, time.monotonic()
+        awaited = [name for name in now if name not in lasting or name in moving]
+        if time.monotonic() - changed_s > (_SAVE_QUIET_S if awaited else _LOG_QUIET_S):
+            break
+        if awaited and not has_spoken and time.monotonic() - began_s > 1:
+            print(
+                f"diag: waiting before stopping, because the script may be saving files: {', '.join(awaited)}",
+                file=sys.stderr,
+            )
+            has_spoken = True
+    if left := [name for name in work_under_way() if name not in lasting]:
+        print(f"diag: stopping, although these have not finished: {', '.join(left)}", file=sys.stderr)
 
 
 def adopt_orphans() -> set[psutil.Process]:
@@ -151,13 +168,15 @@ def _work_under_way() -> dict[str, int]:
     """The files that are being written, with their sizes, and the threads that Python would wait for at exit."""
     own = (threading.current_thread(), threading.main_thread())
     threads = (thread for thread in threading.enumerate() if not thread.daemon and thread not in own)
-    return _files_being_written() | {f"thread {thread.name}": 0 for thread in threads}
+    return files_being_written(os.getpid()) | {f"thread {thread.name}": 0 for thread in threads}
 
 
-def _files_being_written() -> dict[str, int]:
-    """By this process and its workers, with their sizes. Not those that are appended to, nor the standard streams."""
-    script, sizes = psutil.Process(), {}
-    for process in (script, *script.children(recursive=True)):
+def files_being_written(pid: int) -> dict[str, int]:
+    """By that process and its workers, with their sizes. Not those that are appended to, nor the standard streams."""
+    family, sizes = [], {}
+    with suppress(psutil.Error):
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    for process in family:
         with suppress(psutil.Error, OSError):
             for file in process.open_files():
                 if file.fd > 2 and getattr(file, "mode", "r") in ("w", "r+") and not file.path.startswith("/dev/"):

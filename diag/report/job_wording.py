@@ -36,7 +36,7 @@ def requests_sentence(run: Run) -> str:
         )
     text += f". The first token takes {duration(requests.first_token_us)}" if requests.first_token_us else ""
     if requests.utilisation is not None:
-        text += f". It was busy for {requests.utilisation:.0%} of the time, and otherwise idle"
+        text += f". It was busy with them for {requests.utilisation:.0%} of the time"
     return f"{text}. A {requests.unit} is {requests.marked_by}." if requests.unit != "model call" else f"{text}."
 
 

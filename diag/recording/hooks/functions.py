@@ -6,11 +6,14 @@ The function keeps its identity, and gets code that calls a copy of itself. That
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import CodeType, FrameType, FunctionType, SimpleNamespace, coroutine
 from typing import Any, cast
+from weakref import WeakSet
+
+from torch.compiler import is_dynamo_compiling
 
 from diag.recording.hooks.patching import Leave, OnError, Watch, make_transparent, watch_calls
 
@@ -28,6 +31,9 @@ def outer({cells}):
 """
 
 
+_COPIES: WeakSet[FunctionType] = WeakSet()
+
+
 class Call:
     """One call of the watched function. Only a coroutine or a generator is suspended and resumed."""
 
@@ -42,39 +48,49 @@ class Call:
 
 
 def function_of(frame: FrameType) -> FunctionType | None:
-    """None for what cannot be watched: an asynchronous generator, or code that is in no function."""
+    """The one that this frame is a call of. None for one that is watched already, or is an asynchronous generator."""
     code = frame.f_code
     if code.co_flags & inspect.CO_ASYNC_GENERATOR or not code.co_flags & inspect.CO_OPTIMIZED:
         return None
     # By name first: that is far quicker, and gc.freeze() hides a function from the collector.
+    found = next((each for each in _named_in_module(frame) if _is_called_in(frame, each)), None)
+    found = found or next((each for each in gc.get_referrers(code) if _is_called_in(frame, each)), None)
+    return None if found in _COPIES else found
+
+
+def _named_in_module(frame: FrameType) -> Iterator[FunctionType]:
     classes = [each for each in list(frame.f_globals.values()) if issubclass(type(each), type)]
     for namespace in (frame.f_globals, *map(vars, classes)):
-        found = namespace.get(code.co_name)
-        while type(found) is FunctionType and found.__code__ is not code:
+        found = namespace.get(frame.f_code.co_name)
+        while type(found) is FunctionType:
+            yield found
             found = vars(found).get("__wrapped__")
-        if type(found) is FunctionType:
-            return found
-    return next((each for each in gc.get_referrers(code) if type(each) is FunctionType), None)
+
+
+def _is_called_in(frame: FrameType, function: object) -> bool:
+    """All the wrappers that one decorator makes have the same code. Only their closures differ."""
+    if type(function) is not FunctionType or function.__code__ is not frame.f_code:
+        return False
+    cells = zip(frame.f_code.co_freevars, function.__closure__ or (), strict=True)
+    with suppress(KeyError, ValueError):  # a cell may be empty
+        return all(frame.f_locals[name] is cell.cell_contents for name, cell in cells)
+    return True
 
 
 def watch_function(stack: ExitStack, function: Any, on_call: Callable[..., Call | None], on_error: OnError) -> None:
-    """`on_call` gets the arguments. It cannot change the call or make it fail."""
-    code = function.__code__
+    """`on_call` gets the arguments. It cannot change the call or make it fail. The stack keeps no closure alive."""
+    code, watch = function.__code__, Watch(cast(Any, on_call), on_error)
+    stack.callback(watch.stop)
     copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    copy.__module__, copy.__doc__, copy.__annotations__ = (
-        function.__module__,
-        function.__doc__,
-        function.__annotations__,
-    )
+    for name in ("__kwdefaults__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+        setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))
+    _COPIES.add(copy)
     watched = SimpleNamespace(call=copy)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_GENERATOR):
-        watch = Watch(cast(Any, on_call), on_error)
-        stack.callback(watch.stop)
-        watched.call = partial(_drive, watch, copy)
+        watched.call = _starter(watch, copy)
     else:
-        watch_calls(stack, watched, "call", partial(_around_plain_call, on_call), on_error)
+        watch_calls(ExitStack(), watched, "call", partial(_around_plain_call, watch), on_error)
     function.__wrapped__ = copy  # where inspect finds the signature and the source
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_diag_call": watched.call}
     function.__code__ = _relay_for(code)
@@ -84,7 +100,7 @@ def _relay_for(code: CodeType) -> CodeType:
     """Of the same kind, and with as many free variables, or Python would refuse it."""
     is_coroutine, is_generator = code.co_flags & inspect.CO_COROUTINE, code.co_flags & inspect.CO_GENERATOR
     source = _RELAY.format(
-        cells=", ".join(code.co_freevars),
+        cells=", ".join(f"cell_{number}" for number in range(len(code.co_freevars))),
         prefix="async " if is_coroutine else "",
         waiting="await " if is_coroutine else "yield from " if is_generator else "",
     )
@@ -97,8 +113,16 @@ def _relay_for(code: CodeType) -> CodeType:
     return relay.__code__
 
 
-def _around_plain_call(on_call: Callable[..., Call | None], /, *args: Any, **kwargs: Any) -> Leave | None:
-    call, handled = on_call(*args, **kwargs), id(sys.exc_info()[1])
+def _starter(watch: Watch, function: Callable[..., Any]) -> Callable[..., Any]:
+    def start(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if is_dynamo_compiling() else _drive(watch, function, *args, **kwargs)
+
+    make_transparent(start)
+    return start
+
+
+def _around_plain_call(watch: Any, /, *args: Any, **kwargs: Any) -> Leave | None:
+    call, handled = watch.enter(*args, **kwargs), id(sys.exc_info()[1])
     return (lambda: call.ended(has_failed=id(sys.exc_info()[1]) != handled)) if call else None
 
 

@@ -22,6 +22,7 @@ class HostWatch:
         self.log, self._recorder, self._device = HostLog(), recorder, device
         self._modules = [weakref.ref(module) for module in modules]
         self.step_began_s = time.perf_counter()
+        self.thread: int | None = None if recorder.evidence.serves else threading.get_ident()  # None while it is idle
         self._step_ends_s: list[float] = []
         self._ran_us = 0.0
 
@@ -44,12 +45,15 @@ class HostWatch:
                 log.debug_modes = process_state.debug_modes(is_asynchronous(self._device))
                 log.threads, log.cores = torch.get_num_threads(), usable_cores()
 
+    def begin_servers_step(self) -> None:
+        self.step_began_s, self.thread = time.perf_counter(), threading.get_ident()
+
     def end_step(self, kind: str) -> None:
         now = time.perf_counter()
         self.log.steps_us.append((now - self.step_began_s) * 1e6)
         self.log.kinds.append(kind)
         self._step_ends_s.append(now)
-        self.step_began_s = now
+        self.step_began_s, self.thread = now, None if self._recorder.evidence.serves else self.thread
 
     def _note_waiting(self, ran_s: float, runnable_us: float | None) -> None:
         log = self.log

@@ -41,7 +41,7 @@ def sampling_stacks(recorder: Recorder, host: HostWatch) -> Iterator[None]:
 
 class _Sampler:
     def __init__(self, host: HostWatch) -> None:
-        self._host, self._thread, self.others = host, threading.get_ident(), OtherThreads()
+        self._host, self.others = host, OtherThreads()
         self._slept_at = self._sampled_at = time.perf_counter()
         self._sample_every_s = _SAMPLE_EVERY_S
 
@@ -54,7 +54,7 @@ class _Sampler:
             recent_us
         )
         is_sampled = now - self._sampled_at > self._sample_every_s
-        if (is_overdue or is_sampled) and (stack := stack_of(self._thread)):
+        if (is_overdue or is_sampled) and (stack := stack_of(self._host.thread or 0)):
             found = as_sample(stack, len(log.steps_us), (now - self._sampled_at) * 1e6)
             log.stalls += [found] * is_overdue
             log.samples += [found] * is_sampled

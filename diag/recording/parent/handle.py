@@ -18,10 +18,10 @@ from diag import store
 from diag.evidence import Evidence
 from diag.privacy import redact, without_url_secrets
 from diag.processes import describe_exit, python_module, stop_tree
+from diag.recording.child_variables import SETTINGS_VARIABLE
 from diag.recording.isolation.private_files import PrivateFiles
 from diag.recording.options import DIFFUSERS_PREFIX, HF_PREFIX, Job
 from diag.recording.protocol import REPLY_MARK, Failure, Reply, Stage
-from diag.recording.python_path import SETTINGS_VARIABLE
 from diag.recording.simulator.environment import compiler_caches, simulator_environment
 
 _LAST_LINES_S = 2.0

@@ -3,8 +3,9 @@
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from diag import store
@@ -37,11 +38,12 @@ class JobWatch:
         self._news_s: float | None = None
         self._reported_s: float | None = None
         self._standstill: Standstill | None = None
+        self._lasting: Collection[str] | None = None
         self._hangs = False
 
     @contextmanager
     def following(self, script: int) -> Iterator[None]:
-        self._mark_as_running()
+        self._mark_as_running(script)
         thread = threading.Thread(target=self._follow, args=(script,), daemon=True)
         thread.start()
         try:
@@ -67,20 +69,28 @@ class JobWatch:
         while not self._ended.wait(_POLL_S):
             before_s, polled_s = polled_s, time.monotonic()
             with suppress(OSError, DiagError):  # the script may clear the folder, or fill the disk
-                self._mark_as_running()
+                self._mark_as_running(script)
                 self._note_progress(min(polled_s - before_s, 4 * _POLL_S))  # time in which diag was suspended is none
                 if self._settings.stop:
-                    self.is_ready_to_stop = any(
-                        stopping.has_stopped(each) for each in self._clocks if each != self._folder
-                    )
+                    self._prepare_to_stop(script)
                 else:
                     self._report_news(polled_s - began_s)
                 self._look_if_overdue(script)
 
-    def _mark_as_running(self) -> None:
+    def _prepare_to_stop(self, script: int) -> None:
+        """A process that the script started has waited only for its own saves. Its parent may be saving too."""
+        if self._clocks and self._lasting is None:
+            self._lasting = stopping.files_being_written(script)
+        if not self.is_ready_to_stop and any(
+            stopping.has_stopped(each) for each in self._clocks if each != self._folder
+        ):
+            stopping.let_saves_finish(partial(stopping.files_being_written, script), self._lasting or ())
+            self.is_ready_to_stop = True
+
+    def _mark_as_running(self, script: int) -> None:
         if time.monotonic() - self._marked_s > _MARK_EVERY_S:
             with suppress(OSError):
-                (self._folder / RUNNING).touch()
+                (self._folder / RUNNING).write_text(str(script))
                 self._marked_s = time.monotonic()
 
     def _read_clocks(self) -> int:

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import site
 import subprocess
 import sys
 import threading
@@ -10,15 +11,16 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
 from diag.recording import stopping
+from diag.recording.child_variables import variables_for
 from diag.recording.launchers import ranks_on_this_machine
 from diag.recording.parent.job_watch import JobWatch
 from diag.recording.parent.signal_witness import SIGNALS, Witness
 from diag.recording.plan import ScriptSettings
-from diag.recording.python_path import SETTINGS_VARIABLE, with_folder
 from diag.recording.simulator.environment import simulator_environment
 
 _POLL_S = 0.05
@@ -30,7 +32,7 @@ def python_command(target: str, arguments: Sequence[str], is_module: bool) -> li
 
 def _interpreter_flags() -> list[str]:
     """Those that diag's own interpreter was given, as in `python -u -m diag run`."""
-    if sys.flags.ignore_environment or sys.flags.no_site:  # with these Python would not import our sitecustomize
+    if sys.flags.ignore_environment or sys.flags.no_site:  # with these Python would not start diag
         return []
     flags = sys.orig_argv[1 : -len(sys.argv)]
     if flags and re.fullmatch(r"-[a-zA-Z]*[mc]", flags[-1]):
@@ -38,11 +40,14 @@ def _interpreter_flags() -> list[str]:
     return flags
 
 
+def is_hook_installed() -> bool:
+    folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    return any(Path(folder, "diag.pth").is_file() for folder in folders)
+
+
 def script_environment(settings: ScriptSettings) -> dict[str, str]:
-    environment = os.environ | {
-        SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
-        "PYTHONPATH": with_folder(os.environ.get("PYTHONPATH")),
-    }
+    encoded = msgspec.json.encode(settings).decode()
+    environment = os.environ | variables_for(encoded, is_hook_installed(), os.environ.get("PYTHONPATH"))
     return environment | (
         simulator_environment(settings.simulate, ranks_on_this_machine()) if settings.simulate else {}
     )

@@ -15,6 +15,7 @@ import psutil
 from diag import store
 from diag.errors import DiagError
 from diag.job_evidence import ClockLog, Snapshot, StillProcess
+from diag.privacy import redact
 from diag.recording import control, locations
 from diag.recording.control import Request
 from diag.results import ThreadStack
@@ -62,7 +63,7 @@ def _family_of(script: int) -> dict[int, psutil.Process]:
 def _name_of(process: psutil.Process) -> str:
     """Not its command line, which may hold a token."""
     with suppress(psutil.Error):
-        return process.name()
+        return redact(process.name())
     return "a process that has ended"
 
 
@@ -113,7 +114,7 @@ def _read_from_outside(pid: int | None) -> Snapshot:
     for thread in threads:
         frames = [locations.as_frame(each["filename"], each["line"], each["name"]) for each in thread["frames"]]
         if frames and not locations.is_diags(frames[-1].file):
-            name = thread["thread_name"] or f"thread {thread['os_thread_id'] or thread['thread_id']}"
+            name = redact(thread["thread_name"] or "") or f"thread {thread['os_thread_id'] or thread['thread_id']}"
             snapshot.threads.append(
                 ThreadStack(name=name, frames=[f for f in frames if not locations.is_diags(f.file)])
             )

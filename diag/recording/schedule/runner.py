@@ -12,6 +12,7 @@ Waiting = Generator[int, list[str], T]
 Pass = Callable[[Recording], Waiting[None]]
 TURN_OVER = 0
 IDLE = -1  # it waits for a server's next step to begin
+DROPPED = "dropped"  # the kind of a step that never ended, since its thread left the loop
 STEP = "step"  # the kind of a step, where they are all alike
 
 

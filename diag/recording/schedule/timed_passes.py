@@ -11,7 +11,7 @@ from diag.recording.observers.dynamo import compile_cache_state
 from diag.recording.observers.host import HostWatch
 from diag.recording.observers.stack_samples import sampling_stacks
 from diag.recording.schedule.recording import Recording
-from diag.recording.schedule.runner import TURN_OVER, Waiting, wait_for, wait_for_work
+from diag.recording.schedule.runner import DROPPED, TURN_OVER, Waiting, wait_for, wait_for_work
 
 OBSERVED_STEPS = 3
 
@@ -39,13 +39,14 @@ def time_steps(recording: Recording) -> Waiting[None]:
     while pace.wants_timed_turn():
         recording.recorder.phase, evidence.host_log, iterators = Phase.TIMED, host.log, loaders.iterators_made
         with ExitStack() as watching:
-            if not (pace.drives_steps or evidence.serves):  # diag's own steps are alike, and a server's change threads
+            if not pace.drives_steps:  # diag's own steps are all alike
                 watching.enter_context(sampling_stacks(recording.recorder, host))
             watching.enter_context(host.watching())
             evidence.timing.timed_steps += len((yield from wait_for(pace.settling_steps())))
             for steps in pace.timed_rounds():
                 step_us, kinds = yield from timed_round(recording, steps, None if pace.drives_steps else host)
-                _keep_round(recording, step_us, kinds)
+                if DROPPED not in kinds:
+                    _keep_round(recording, step_us, kinds)
         host.log.new_iterators += loaders.iterators_made - iterators
         yield TURN_OVER
     evidence.memory_log.peak_memory_bytes = memory.peak_memory(recording.devices)
@@ -58,13 +59,13 @@ def timed_round(recording: Recording, steps: int, host: HostWatch | None = None)
     accelerator.synchronize(*devices)
     began = time.perf_counter()
     if host and recording.evidence.serves:
-        host.step_began_s = began
+        host.begin_servers_step()
     if not (host or syncs_each_step):
         kinds = yield steps
     else:
         for _ in range(steps):
             kinds += yield 1
-            if host:
+            if host and kinds[-1] != DROPPED:
                 host.end_step(kinds[-1])
             if syncs_each_step:
                 accelerator.synchronize(*devices)

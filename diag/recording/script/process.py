@@ -16,18 +16,28 @@ from typing import Literal
 
 from diag.errors import DiagError
 from diag.evidence import Evidence, Phase
-from diag.job_evidence import LaterRecording, Pulse
+from diag.job_evidence import LaterRecording, Pulse, Snapshot
+from diag.recording import locations
 from diag.recording.failures import Fault, fault_of
 from diag.recording.hooks.functions import watch_function
 from diag.recording.hooks.torch_internals import loader_worker_loop
 from diag.recording.instruments import accelerator
+from diag.recording.observers.layers import MODULE_CALL
+from diag.recording.observers.other_threads import stacks_now
 from diag.recording.plan import ScriptSettings, StepPlan
 from diag.recording.recorder import is_from_signal_handler
 from diag.recording.script.clock import Clock, Step
-from diag.recording.script.identity import Identity, claim_identity, let_diag_read_stacks, own_identity
+from diag.recording.script.identity import (
+    Identity,
+    claim_identity,
+    let_diag_read_stacks,
+    own_identity,
+    rank_of_this_process,
+)
 from diag.recording.script.reporter import Reporter
 from diag.recording.script.script_run import ScriptRun
 from diag.recording.script.serving import Serving
+from diag.recording.script.snapshots import is_in_loop_of, take_snapshot
 from diag.recording.script.step_finder import StepFinder
 from diag.recording.script.step_hooks import StepHooks
 from diag.recording.stopping import Stopper
@@ -53,7 +63,7 @@ class WatchedProcess:
 
     def __init__(self, settings: ScriptSettings, is_the_script: bool) -> None:
         self.settings, self.hooks = settings, ExitStack()
-        self.is_closed = self._may_not_trace = False
+        self.is_closed = self._may_not_trace = self._is_fork_of_a_rank = False
         self._start_afresh(own_identity(settings) if is_the_script else None)
         first = ScriptRun(settings.plan, self._new_evidence(), not settings.following.on_demand, lasting=self.hooks)
         first.will_stop, first.roots.on_error = settings.stop, self.give_up
@@ -79,6 +89,8 @@ class WatchedProcess:
         self.stepping: set[int] = set()  # the threads that are in a step
         self._first = self._run = None
         self._concluded: ScriptRun | None = None
+        self._loop_at: locations.Frames | None = None
+        self._last_loop_at: locations.Frames = []
         self._reporter: Reporter | None = None
         self._stopper: Stopper | None = None
         self._wanted_trace: Literal["slowdown", "request"] | None = None
@@ -102,8 +114,11 @@ class WatchedProcess:
         """The finder has settled on what marks a step, in place of whatever did."""
         if not self._begin_reporting():
             return self.close()
-        if self.pulse.steps_of_any_kind:
-            self.run.restart()
+        if self.serving:  # it has begun to train
+            self.serving, self.clock.log.requests, self.pulse.requests_in_work = None, None, 0
+            self.measure_again(serves=False)
+        elif self.pulse.steps_of_any_kind:
+            self.run.restart(serves=False)
         self.clock.forget_steps()
         self.clock.log.steps, self._thread.step = steps_before, None
         self.run.evidence.environment["step"] = words
@@ -123,20 +138,22 @@ class WatchedProcess:
                 self.clock.log.requests = self.serving.log
         return self.serving
 
-    def measure_again(self) -> None:
-        """As a server, in place of what was measured. What the compiler did, and start-up, still hold."""
+    def measure_again(self, serves: bool = True) -> None:
+        """In place of what was measured. What the compiler did, and start-up, still hold."""
         with self._lock:
             if self.run.done and (first := self._first):
                 self._first = self._run = self._new_run(first.plan, first.folder, not self.settings.following.on_demand)
                 self._run.evidence.compiler = first.evidence.compiler
                 self._run.evidence.start_up = first.evidence.start_up
-            self.run.serve()
+            self.run.restart(serves)
             self.clock.forget_steps()
             self._disturbances += 1
 
     def loop_step(self, kind: str, is_extra: bool) -> None:
         """One step ends, and the next begins."""
-        self.end_step(kind, is_extra, has_overlapped=False)
+        self._end_step(kind, is_extra, has_overlapped=False)
+        if self._loop_at is None:
+            self._loop_at = locations.users_stack()
         self.stepping = {threading.get_ident()}
         self._begin_clocking()
 
@@ -149,7 +166,15 @@ class WatchedProcess:
         self._thread.was_measured = self.is_measuring()
         self._thread.step = self.clock.begin_step(is_clocked=not self._thread.was_measured)
 
-    def end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None:
+    def end_request_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None:
+        if self.serving:
+            self._end_step(kind, is_extra, has_overlapped)
+
+    def drop_step(self, thread: int) -> None:
+        self.stepping.discard(thread)
+        self.run.drop_step(thread)
+
+    def _end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None:
         if self.is_closed:
             return
         run, thread, self._stepped_s = self.run, self._thread, time.monotonic()
@@ -177,18 +202,23 @@ class WatchedProcess:
     def ask_for_trace(self) -> None:
         self._wanted_trace = "request"
 
-    def is_in_step(self) -> bool:
-        """False where all that is known is that the model has not been called again."""
-        return self.finder.trains or self.serving is not None or self.roots.is_running_anywhere()
+    def snapshot(self) -> Snapshot:
+        """Between the calls of a loop that does not train, all that is known is that no further call has come."""
+        snapshot = take_snapshot(set(self.stepping), may_ask_device=not self.captures.has_begun())
+        is_in_loop = self.finder.trains and any(is_in_loop_of(self._last_loop_at, each) for each in set(self.stepping))
+        snapshot.is_in_step = is_in_loop or self.serving is not None or self.roots.is_running_anywhere()
+        return snapshot
 
-    def save_an_idle_trace(self) -> None:
-        """On the background thread."""
-        if (
-            self.serving
-            and not self.stepping
-            and self._is_tracing()
-            and time.monotonic() - self._stepped_s > _IDLE_TRACE_S
-        ):
+    def look_after(self) -> None:
+        """On the background thread, a few times a second."""
+        self._last_loop_at, self._loop_at = self._loop_at or self._last_loop_at, None  # the next step says it anew
+        if not (serving := self.serving):
+            return
+        serving.drop_last_turns(looks_at_stacks=True)
+        others = (stack for thread, stack in stacks_now().items() if thread not in self.stepping)
+        if any(code is MODULE_CALL for stack in others for code, _ in stack):
+            self.finder.look_for_another_model()
+        if not self.stepping and self._is_tracing() and time.monotonic() - self._stepped_s > _IDLE_TRACE_S:
             self.run.close("No request came for a minute, so diag saved the trace as it was.")
             self._conclude(self.run)
 
@@ -219,6 +249,8 @@ class WatchedProcess:
                 if self._reporter:
                     self.pulse.has_ended = True
                     self._reporter.close()
+                if self._identity and self._first and not self._first.evidence.timing.rounds_us:
+                    self._identity.give_way()
 
     def _new_evidence(self) -> Evidence:
         identity, settings = self._identity, self.settings
@@ -243,7 +275,7 @@ class WatchedProcess:
         """At the first step, so that a process with no steps has neither a folder nor a thread."""
         with self._lock:
             if self._reporter is None and not self.is_closed:
-                self._identity = self._identity or claim_identity(self.settings)
+                self._identity = self._identity or claim_identity(self.settings, self._is_fork_of_a_rank)
                 if identity := self._identity:
                     self.run.evidence.name, self.run.evidence.rank = identity.name, identity.rank
                     self.run.save_in(identity.folder)
@@ -275,14 +307,14 @@ class WatchedProcess:
             )
             self._run = self._new_run(self.settings.plan.for_later(), self._identity.folder / later[-1].folder, True)
             if self.serving:
-                self._run.serve()
+                self._run.restart(serves=True)
 
     def _stop_if_due(self, stopper: Stopper) -> None:
         """Ranks end at a fixed step, however far each has measured: one that left first would fail the rest."""
         stopper.note_step()
         last_step = self.settings.plan.total + 1
         is_a_rank = self._identity is not None and self._identity.rank is not None
-        if self.finder.steps >= last_step if is_a_rank and not self.serving else self.run.done:
+        if self.finder.steps >= last_step if is_a_rank and not self.serving else self.run.done and stopper.is_due():
             self.run.close(_RANKS_END_TOGETHER.format(last_step))
             accelerator.synchronize(*accelerator.devices_in_use())
             self.close()
@@ -291,6 +323,8 @@ class WatchedProcess:
     def _at_exit(self) -> None:
         was_closed = self.is_closed
         self.close()
+        if self._stopper:
+            self._stopper.leave()
         error = getattr(sys, "last_value", None)  # what the script died of
         if self._first and isinstance(error, Exception) and (not was_closed or self._is_the_script):
             self._first.explain(error)
@@ -301,6 +335,7 @@ class WatchedProcess:
             return
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
         self._may_not_trace |= any(run.has_traced() for run in (self._first, self._run) if run)
+        self._is_fork_of_a_rank = rank_of_this_process() is not None
         self.finder.close()
         self.roots.after_fork()
         self._start_afresh(None)

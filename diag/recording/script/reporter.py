@@ -10,7 +10,6 @@ from diag.errors import DiagError
 from diag.recording import control
 from diag.recording.control import Request
 from diag.recording.hooks.threads import in_background
-from diag.recording.script.snapshots import take_snapshot
 
 if TYPE_CHECKING:
     from diag.recording.script.process import WatchedProcess
@@ -47,7 +46,7 @@ class Reporter:
             process.ask_for_trace()
         if control.receive(self._folder, Request.STACKS):
             self._answer_with_stacks()
-        process.save_an_idle_trace()
+        process.look_after()
         wait_s = min(max(_SHARE_OF_ELAPSED * (now_s - self._began_s), _SAVE_EVERY_S), _SAVE_AT_LEAST_EVERY_S)
         wait_s = min(wait_s, (process.settings.following.hang_after_s or 3 * wait_s) / 3)
         state = self._state()
@@ -69,7 +68,5 @@ class Reporter:
             store.write_atomically(self._folder / store.CLOCK, store.as_json(self._process.clock.as_log()))
 
     def _answer_with_stacks(self) -> None:
-        process = self._process
-        snapshot = take_snapshot(set(process.stepping), process.is_in_step(), not process.captures.has_begun())
         with suppress(DiagError):
-            store.save(self._folder / control.FOLDER / control.SNAPSHOT, snapshot)
+            store.save(self._folder / control.FOLDER / control.SNAPSHOT, self._process.snapshot())

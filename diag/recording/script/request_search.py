@@ -13,6 +13,7 @@ import queue
 import socket
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures.thread import _WorkItem
@@ -27,9 +28,9 @@ from diag.recording.hooks.functions import Call, function_of, watch_function
 from diag.recording.hooks.patching import Leave, OnError
 from diag.recording.instruments.call_kinds import DECODE
 from diag.recording.schedule.runner import STEP
-from diag.recording.script.serving import Serving
+from diag.recording.script.serving import Serving, is_alive
 
-MAX_LOOKS, MAX_HANDLERS = 300, 8  # at a stack, and so a loop soon pays nothing
+MAX_LOOKS, MAX_HANDLER_SEARCHES = 300, 24  # so that a loop soon pays nothing
 _MAX_EARLY_CALLS = 64
 _SURE_WAITS, _SURE_THREAD_CHANGES = 2, 4
 _WAITS = (
@@ -40,6 +41,8 @@ _WAITS = (
     multiprocessing.connection.Connection.recv,
     socket.socket.accept,
 )
+_PART_OF_A_STEP = ("torch/utils/data/dataloader.py", "torch/nn/modules/module.py")  # what waits in these is not idle
+_DECORATORS = ("decorate_context", "decorate_autocast")
 _POOL, _THREAD = _WorkItem.run.__code__, threading.Thread.run.__code__
 
 
@@ -49,19 +52,25 @@ class _ThreadState(threading.local):
 
 
 class RequestSearch:
-    def __init__(self, stack: ExitStack, serve: Callable[[], Serving | None], on_error: OnError) -> None:
+    def __init__(self, serve: Callable[[], Serving | None], on_error: OnError) -> None:
         """`serve` makes the process a server from then on, unless it trains."""
         self.named: CodeType | None = None  # the function that --step names. Only its calls are requests
-        self._stack, self._serve, self._on_error = stack, serve, on_error
+        self._stack, self._serve, self._on_error = ExitStack(), serve, on_error
         self._serving: Serving | None = None
         self._thread, self._looks_left = _ThreadState(), MAX_LOOKS
-        self._handlers: set[CodeType] = set()
+        self._handlers, self._searches_left = set[CodeType](), MAX_HANDLER_SEARCHES
+        self._loops: dict[CodeType, CodeType | None] = {}  # by the function that waits, the one that holds the loop
         self._waits = Counter[CodeType]()  # by the function that waits
         self._context: tuple[object, ...] = ()
-        self._callers: list[threading.Thread] = []  # of the latest calls, where each was not the one before
+        self._callers: list[
+            weakref.ref[threading.Thread]
+        ] = []  # of the latest calls, where each was not the one before
         self._early_calls: list[tuple[set[CodeType], int]] = []  # each with its stack, and its turn of any loop
         self._turn = 0
         self._is_watching_waits = False
+
+    def close(self) -> None:
+        self._stack.close()
 
     def note_early_call(self, kind: str, about_to_run: Iterable[CodeType] = ()) -> None:
         """Before diag knows the handler. They still count as requests."""
@@ -72,7 +81,7 @@ class RequestSearch:
 
     def look(self) -> None:
         """In a call of the model or the named function, outside any request."""
-        self._thread.runs_the_model, thread = True, threading.current_thread()
+        self._thread.runs_the_model, thread = True, weakref.ref(threading.current_thread())
         if not self._is_watching_waits:
             self._is_watching_waits = True
             for wait in _WAITS:
@@ -108,6 +117,7 @@ class RequestSearch:
                 return self._begin("", set())
             if is_own_loop or was_idle:
                 self._waits[waiting[-1]] += 1
+                self._loops[waiting[-1]] = None if any(map(_is_coroutine, codes)) else codes[max(shared - 1, 0)]
                 if self._waits[waiting[-1]] >= _SURE_WAITS:
                     self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]), by_turns=True)
                 return None
@@ -126,7 +136,7 @@ class RequestSearch:
         elif _POOL in codes or _THREAD in codes:
             inside = frames[codes.index(_POOL if _POOL in codes else _THREAD) + 1 :]
             is_called_by_library = any(_is_users(frame.f_code) for frame in inside) and not _is_users(inside[0].f_code)
-            if not (_POOL in codes or is_called_by_library) and all(caller.is_alive() for caller in self._callers):
+            if not (_POOL in codes or is_called_by_library) and all(map(is_alive, self._callers)):
                 return None  # a thread's own target may be a worker's endless loop
             otherwise = next((frame for frame in inside if not locations.is_torch(frame.f_code.co_filename)), None)  # type: ignore[assignment]
         else:
@@ -135,14 +145,17 @@ class RequestSearch:
 
     def _try_handler(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code is not self.named and code not in self._handlers and len(self._handlers) < MAX_HANDLERS:
+        may_be_another = bool(code.co_freevars) or code not in self._handlers  # closures share their code
+        if code is not self.named and may_be_another and self._searches_left:
             self._handlers.add(code)
+            self._searches_left -= 1
             if function := function_of(frame):
-                watch_function(self._stack, function, partial(self._on_handler, code), self._on_error)
+                name = function.__qualname__.replace(".<locals>", "")
+                watch_function(self._stack, function, partial(self._on_handler, code, name), self._on_error)
 
-    def _on_handler(self, code: CodeType, /, *args: Any, **kwargs: Any) -> Call | None:
+    def _on_handler(self, code: CodeType, name: str, /, *args: Any, **kwargs: Any) -> Call | None:
         if not (self._serving and self._serving.log.marked_by) or self._serving.log.is_model_call:
-            self._begin(f"one call of {locations.function_name(code)}()", {code, *_callers_code()})
+            self._begin(f"one call of {name}()", {code, *_callers_code()})
         is_around_named = self.named and any({self.named, code} <= codes for codes, _ in self._early_calls)
         return self._serving.handler_call(not self.named) if self._serving and not is_around_named else None
 
@@ -171,11 +184,11 @@ class RequestSearch:
         while locations.is_observer(caller.f_code.co_filename) and caller.f_back:
             caller = caller.f_back
         if self._serving and self._waits[caller.f_code] >= _SURE_WAITS:
-            return None if self.named else self._serving.on_wait()
+            return None if self.named else self._serving.on_wait(self._loops[caller.f_code])
         if self._looks_left > 0 and not (self._serving and self._serving.is_working()):
             self._looks_left -= 1
             codes = [frame.f_code for frame in _frames()]
-            if not any(locations.is_torch(code.co_filename) for code in codes):  # a DataLoader, or the model itself
+            if not any(code.co_filename.endswith(_PART_OF_A_STEP) for code in codes):
                 at = (locations.users_stack() or [(caller.f_code.co_filename, caller.f_lineno)])[-1]
                 self._turn += 1
                 # A library's server has already waited in select() by the time that it accepts.
@@ -184,11 +197,9 @@ class RequestSearch:
 
 
 def _frames() -> list[FrameType]:
-    """Outermost first, without diag's own and without the decorators that set the grad mode."""
+    """Outermost first, without diag's own, and without torch's decorators for the grad mode and autocast."""
     frames = locations.frames_from(sys._getframe(1))[::-1]
-    return [
-        f for f in frames if not (locations.is_diags(f.f_code.co_filename) or f.f_code.co_name == "decorate_context")
-    ]
+    return [f for f in frames if not (locations.is_diags(f.f_code.co_filename) or f.f_code.co_name in _DECORATORS)]
 
 
 def _callers_code() -> list[CodeType]:

@@ -31,7 +31,7 @@ from diag.recording.recorder import Recorder, is_from_signal_handler
 from diag.recording.schedule import cupti
 from diag.recording.schedule.pace import Program
 from diag.recording.schedule.recording import Recording
-from diag.recording.schedule.runner import IDLE, STEP, Schedule
+from diag.recording.schedule.runner import DROPPED, IDLE, STEP, Schedule
 from diag.recording.schedule.sequences import MEASURING, TIMING_ONLY
 from diag.recording.script.pace import ScriptPace
 from diag.recording.simulator.controls import mark_progress
@@ -76,7 +76,7 @@ class ScriptRun:
         self.done = self.will_stop = False
         self.cupti_stays: str | None = None  # the note that says so
         self._lock = threading.RLock()
-        self._is_busy = self._has_traced = False
+        self._is_busy = self._has_traced = self._has_dropped_step = False
         self._why_untraced: str | None = None
         self._measured_thread: int | None = None  # of a server's threads, the one whose step is being measured
         before_any_profiler(self.recorder, observers.stack, partial(self.close, _OWN_PROFILER))
@@ -95,17 +95,18 @@ class ScriptRun:
     def has_traced(self) -> bool:
         return self._has_traced or self._recording.tracing is not None
 
-    def restart(self) -> None:
-        """What was taken for steps was not."""
-        self._exclusively(self._restart, wait=True)
-
-    def serve(self) -> None:
-        """From now on each step begins with begin_step(), on any thread. One at a time is measured."""
-        self._exclusively(partial(self._restart, serves=True), wait=True)
+    def restart(self, serves: bool) -> None:
+        """What was taken for steps was not. A server's each begin with begin_step(), and one at a time is measured."""
+        self._exclusively(partial(self._restart, serves), wait=True)
 
     def begin_step(self) -> None:
         if not self.done and self._measured_thread is None and not self.observers.captures.is_capturing():
             self._exclusively(self._begin_step)
+
+    def drop_step(self, thread: int) -> None:
+        """That thread has left its loop. The next step to begin tells the schedule."""
+        if self._measured_thread == thread:
+            self._measured_thread, self._has_dropped_step = None, True
 
     def measures_this_thread(self) -> bool:
         return self._measured_thread == threading.get_ident() and not self.done
@@ -144,19 +145,25 @@ class ScriptRun:
         self.roots.discover()
         self._schedule.resume()
 
-    def _restart(self, serves: bool = False) -> None:
+    def _restart(self, serves: bool) -> None:
         self._schedule.close()
         self._has_traced, evidence = self.has_traced(), self.evidence
         if (tracing := self._recording.tracing) and tracing.is_open:  # it closes when its thread next runs
             tracing.whole_steps, self._why_untraced = 0, _MOVED_THREADS
             self.recorder.warn(_MOVED_THREADS)
         evidence.timing, evidence.tracing, evidence.host_log = TimingLog(), TracingLog(), None
-        evidence.serves, self._measured_thread = evidence.serves or serves, None
+        evidence.serves, self._measured_thread, self._has_dropped_step = serves, None, False
         evidence.warnings = [warning for warning in evidence.warnings if warning != _MANY_THREADS]
         self._begin()
 
     def _begin_step(self) -> None:
-        if self._measured_thread is None:
+        if self._has_dropped_step:
+            if self._recording.tracing and self._recording.tracing.is_open:  # until its own thread has closed it
+                return
+            self._has_dropped_step = False
+            self._schedule.step_ended(DROPPED)
+            self._take_turns()
+        if self._measured_thread is None and not self.done:
             self._measured_thread = threading.get_ident()
             if self._schedule.steps_wanted == IDLE:
                 self._schedule.resume()

@@ -3,14 +3,18 @@
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from types import CodeType
 from typing import Protocol
 
 from diag.job_evidence import LATENCY_BASE, Pulse, RequestLog
 from diag.recording.hooks.functions import Call
 from diag.recording.hooks.patching import Leave
 from diag.recording.instruments.call_kinds import DECODE
+from diag.recording.observers.other_threads import stack_of
 from diag.recording.schedule.runner import STEP
 
 PREPROCESSING, POSTPROCESSING = "preprocessing", "postprocessing"  # the kinds of the spans that call no model
@@ -22,7 +26,9 @@ class Steps(Protocol):
 
     def begin_step(self) -> None: ...
 
-    def end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None: ...
+    def end_request_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None: ...
+
+    def drop_step(self, thread: int) -> None: ...
 
     def measure_again(self) -> None: ...
 
@@ -44,6 +50,17 @@ class _Span:
     request: _Request
     spans_before: int  # how many had begun when this one's step did; -1 if another was under way
     kind: str | None = None
+    is_dropped: bool = False
+
+
+@dataclass
+class _Turn:
+    """Of a server's own loop."""
+
+    thread: weakref.ref[threading.Thread]
+    ident: int
+    loop: CodeType | None
+    span: _Span
 
 
 class _ThreadState(threading.local):
@@ -56,6 +73,7 @@ class Serving:
         self._thread, self._lock = _ThreadState(), threading.RLock()
         self._spans_begun = self._working = self._requests = self._model_calls = self._batched_turns = 0
         self._changed_s: float | None = None
+        self._turns: dict[int, _Turn] = {}
         self._disturbances = steps.disturbances()
 
     def mark_by(self, words: str, requests_so_far: int) -> None:
@@ -68,6 +86,8 @@ class Serving:
 
     def is_working(self) -> bool:
         """On this thread."""
+        if (span := self._thread.span) and span.is_dropped:
+            self._thread.span = None
         return self._thread.span is not None
 
     def handler_call(self, is_request: bool = True) -> Call | None:
@@ -101,14 +121,31 @@ class Serving:
 
         return leave
 
-    def on_wait(self) -> Call:
-        """The server's own loop asks for more work."""
-        if span := self._thread.span:
+    def on_wait(self, loop: CodeType | None) -> Call:
+        """The server's own loop asks for more work. `loop` is its function, unless that is a coroutine."""
+        if self.is_working() and (span := self._thread.span):
+            self._turns.pop(id(span), None)
             self.end_span()
             self.end_request(span.request, is_counted=span.kind is not None)
             self._batched_turns += span.request.inputs > 1
             self.log.is_batched = self._batched_turns > _BATCHED_SHARE * self.log.count
-        return _Wait(lambda: None if self.is_working() else self.begin_span(self.new_request()))
+        return _Wait(partial(self._begin_turn, loop))
+
+    def _begin_turn(self, loop: CodeType | None) -> None:
+        self.drop_last_turns()
+        if not self.is_working():
+            span = self.begin_span(self.new_request())
+            self._turns[id(span)] = _Turn(weakref.ref(threading.current_thread()), threading.get_ident(), loop, span)
+
+    def drop_last_turns(self, looks_at_stacks: bool = False) -> None:
+        """A loop that has ended never waits again, so nothing else ends its last turn."""
+        for turn in list(self._turns.values()):
+            has_left = looks_at_stacks and turn.loop and all(code is not turn.loop for code, _ in stack_of(turn.ident))
+            if (has_left or not is_alive(turn.thread)) and self._turns.pop(id(turn.span), None) is turn:
+                turn.span.is_dropped = True
+                self.end_request(turn.span.request, is_counted=False)
+                self._note_working(-1, is_known=False)
+                self._steps.drop_step(turn.ident)
 
     def new_request(self) -> _Request:
         with self._lock:
@@ -126,10 +163,11 @@ class Serving:
                 if request.first_token_us:
                     _count_in(log.first_tokens, request.first_token_us)
 
-    def begin_span(self, request: _Request) -> None:
+    def begin_span(self, request: _Request) -> _Span:
         self._note_working(+1)
         self._thread.span = span = _Span(request, 0)
         self._begin_step(span)
+        return span
 
     def end_span(self) -> None:
         span, self._thread.span = self._thread.span, None
@@ -146,13 +184,13 @@ class Serving:
     def _end_step(self, span: _Span) -> None:
         without_model = POSTPROCESSING if self._model_calls > span.request.model_calls_before else PREPROCESSING
         kind = span.kind or (without_model if self._model_calls else STEP)
-        self._steps.end_step(kind, kind == without_model, has_overlapped=span.spans_before != self._spans_begun)
+        self._steps.end_request_step(kind, kind == without_model, has_overlapped=span.spans_before != self._spans_begun)
 
-    def _note_working(self, change: int) -> None:
+    def _note_working(self, change: int, is_known: bool = True) -> None:
         """Time in which several threads work counts once."""
         with self._lock:
             now_s, disturbances = time.perf_counter(), self._steps.disturbances()
-            if self._changed_s is not None and disturbances == self._disturbances:
+            if is_known and self._changed_s is not None and disturbances == self._disturbances:
                 spent_us = (now_s - self._changed_s) * 1e6
                 self.log.busy_us += spent_us * bool(self._working)
                 self.log.idle_us += spent_us * (not self._working)
@@ -190,6 +228,10 @@ class _Wait(Call):
     def ended(self, has_failed: bool) -> None:
         if not has_failed:  # a timeout brings no work
             self._on_work()
+
+
+def is_alive(thread: weakref.ref[threading.Thread]) -> bool:
+    return (living := thread()) is not None and living.is_alive()
 
 
 def _count_in(histogram: dict[int, int], us: float) -> None:

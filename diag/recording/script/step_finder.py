@@ -19,6 +19,7 @@ from diag.recording.hooks.patching import Leave
 from diag.recording.hooks.torch_internals import is_being_traced, unwrapped
 from diag.recording.instruments.call_kinds import EVAL, TRAIN, evaluates, kind_of_call, trains
 from diag.recording.observers.model_inputs import largest_shape
+from diag.recording.observers.roots import MAX_ROOTS
 from diag.recording.observers.wrappers import Wrapper
 from diag.recording.schedule.runner import STEP
 from diag.recording.script.function_search import FunctionSearch
@@ -72,7 +73,9 @@ class StepFinder:
         self._newest_optimizer = 0
         self._trains_at: locations.Frames = []
         self._is_capturing = process.captures.is_capturing
-        self._requests = RequestSearch(self._hooks, process.serve, process.give_up)
+        self._requests = RequestSearch(process.serve, process.give_up)
+        self._hooks.callback(self._requests.close)
+        self._seeks_another_model = False
         self._search: FunctionSearch | None = None
         if self.wanted and self.wanted not in ("optimizer", "module"):
             self._search = FunctionSearch(self.wanted, self._on_wanted_name, process.check_search, process.give_up)
@@ -169,12 +172,13 @@ class StepFinder:
 
     def on_optimizer_step(self, optimizer: Any) -> None:
         self.trains, identity = True, _Identity.of(optimizer)
-        if not self.has_optimizer or self._process.serving:
+        if not self.has_optimizer:
             return
         if self._is_capturing():
             self._captured_a_step = True
             return
         if not self._follows_optimizer:
+            self._requests.close()
             self._choose(identity, f"one {type(optimizer).__name__}.step()")
         elif id(optimizer) == self._newest_optimizer and type(optimizer) is self.source.kind:
             # Made since the last step, as for each fold or each image: it takes the place of the one before.
@@ -240,8 +244,8 @@ class StepFinder:
                 return self._call_step(kind_of_call(root, inputs))
         elif isinstance(self.source, _CallSite) and self.source == _CallSite.of(root):
             return self._call_step(kind_of_call(root, inputs))
-        elif isinstance(self.source, CodeType):
-            return self._on_root_beside_function(root, inputs)
+        elif isinstance(self.source, CodeType) or self._process.serving:
+            return self._on_other_root(root, inputs)
         elif self._may_give_way() and self._suits(root):
             return self._consider(root, inputs)
         return None
@@ -249,11 +253,7 @@ class StepFinder:
     def _may_give_way(self) -> bool:
         """Throwaway modules give way to a model that stays, and a side thread's model to the main thread's."""
         is_main_threads_turn = threading.get_ident() == threading.main_thread().ident != self._source_thread
-        return (
-            self.source is None
-            or isinstance(self.source, _CallSite)
-            or (is_main_threads_turn and not self._process.serving)
-        )
+        return self.source is None or isinstance(self.source, _CallSite) or is_main_threads_turn
 
     def _consider(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
         """What is called once is start-up. So wait for a second call, or for one line to call model after model."""
@@ -305,16 +305,28 @@ class StepFinder:
         self._step()
         return None
 
-    def _on_root_beside_function(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
-        """In a server, the model tells prefill from decode, and may run on another thread than the named function."""
-        serving = self._process.serving
-        if self.trains or not (isinstance(root, Wrapper) or _is_model(root)):
+    def look_for_another_model(self) -> None:
+        """A module runs outside the server's requests, so it may belong to requests of another kind."""
+        if not self._seeks_another_model and len(self._process.roots.modules()) < MAX_ROOTS:
+            self._seeks_another_model = True
+            self._process.roots.discover()
+
+    def _on_other_root(self, root: Any, inputs: tuple[Any, ...]) -> Leave | None:
+        """In a server it tells prefill from decode, and may run in another handler or on another thread."""
+        serving, roots = self._process.serving, self._process.roots
+        if self.trains and not serving:
             return None
-        if not self._process.roots.follows(root):
-            self._process.roots.follow(root)
-        if serving and not serving.is_working():
+        is_model = isinstance(root, Wrapper) or _is_model(root)
+        if not roots.follows(root) and (is_model or self._seeks_another_model):
+            roots.follow(root)
+            if self._seeks_another_model:
+                self._seeks_another_model = False
+                roots.discover(self._process.run.keeps_discovering)
+        if not (serving and is_model):
+            return None
+        if not serving.is_working():
             self._requests.look()
-        return self._serve_call(serving, kind_of_call(root, inputs), begins_a_step=False) if serving else None
+        return self._serve_call(serving, kind_of_call(root, inputs), begins_a_step=False)
 
 
 def _is_model(root: Any) -> bool:

@@ -131,6 +131,11 @@ PLAIN_PYTHON = Activity(
     "runs Python or NumPy rather than torch operators",
     "Compute it once and keep the result, or rewrite it with tensor operators, or move it to a DataLoader's workers.",
 )
+UNSEEN = Activity(
+    "unknown",
+    "computes or waits outside torch's operators",
+    "If it computes, keep its result or use tensor operators. If it waits for I/O, move that out of the step.",
+)
 PYTHON_LOOP = Activity(
     "python-loop",
     "is in a long Python loop",

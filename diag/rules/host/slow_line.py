@@ -80,7 +80,13 @@ def spans(steps: Steps) -> Intervals:
 def _plain_activity(data: RunData, call: HeavyCall) -> Activity:
     if data.tree.within(data.tree.role == Role.DATALOADER)[call.node]:
         return activities.LOADING
-    return activities.PYTHON_LOOP if call.is_loop and call.runs >= TIGHT_LOOP_RUNS else activities.PLAIN_PYTHON
+    if call.is_loop and call.runs >= TIGHT_LOOP_RUNS:
+        return activities.PYTHON_LOOP
+    if not data.stacks or not data.evidence.serves or len(data.stacks.view.events(Role.FRAME)):
+        return activities.PLAIN_PYTHON
+    # A server's trace may lack the library's calls, and then only the samples show them.
+    samples = [each for each in data.host_log.samples if (each.at.file, each.at.line) == data.tree.place(call.node)]
+    return (known_activity(samples) if samples else None) or activities.UNSEEN
 
 
 def _has_other_loops(data: RunData, call: HeavyCall) -> bool:

@@ -46,6 +46,8 @@ def is_working(process: StillProcess) -> bool:
     frames = [frame for snapshot in process.snapshots for thread in snapshot.threads for frame in thread.frames]
     if process.io_bytes > BUSY_IO_BYTES or any(frame.file.endswith("/bdb.py") for frame in frames):
         return True
+    if len({each.network_wakes for each in process.snapshots}) > 1:
+        return True
     stays = len({tuple(_frames(process, look)) for look in range(len(process.snapshots))}) == 1
     waits = stays and (_is_in(process, _COLLECTIVES, 1) or all(each.waits_for_device for each in process.snapshots))
     spins = bool(process.snapshots) and all(each.spins for each in process.snapshots)
@@ -166,11 +168,10 @@ class Job:
             own for name, own in groups.items() if any(own.begun > other.begun for other in self._views(name, own))
         ]
         called = [frame.function for frame in _frames(process) if frame.file.endswith("distributed_c10d.py")]
-        if called or ahead:
-            return called[-1] if called else "a collective", next(iter(ahead or groups.values()), None) if ahead or len(
-                groups
-            ) == 1 else None
-        return None
+        if not (called or ahead):
+            return None
+        candidates = ahead or list(groups.values())
+        return called[-1] if called else "a collective", candidates[0] if len(candidates) == 1 else None
 
     def _views(self, name: str, own: Collectives) -> list[Collectives]:
         """The same group, as its ranks see it."""
@@ -178,9 +179,7 @@ class Job:
         return [view for view in views if view and view.ranks == own.ranks]
 
     def _inside(self, process: StillProcess) -> str | None:
-        if found := self._collective(process):
-            return f"in {found[0]}" + (f" (number {found[1].begun:,} of its group)" if found[1] else "")
-        return None
+        return f"in {_numbered(*found)}" if (found := self._collective(process)) else None
 
     def _not_reached(self, process: StillProcess) -> str | None:
         if self._collective(process):
@@ -188,7 +187,9 @@ class Job:
         rank = self._rows[process.folder or ""][1]
         for other in self._ranks.values():
             if (found := self._collective(other)) and (found[1] is None or rank in found[1].ranks):
-                return f"has not reached {found[0]}" + (
-                    f" (number {found[1].begun:,} of its group)" if found[1] else ""
-                )
+                return f"has not reached {_numbered(*found)}"
         return None
+
+
+def _numbered(collective: str, group: Collectives | None) -> str:
+    return f"{collective} (number {group.begun:,} of its group)" if group else collective

@@ -29,6 +29,7 @@ _LEAST_SAMPLES, _NEW_LINE_SHARE = 3, 0.25
 _SURE_SAMPLED_US = 20e3  # a sample waits up to 5 ms for the GIL, and so may land on a later line
 _AT_THAT_LINE = "Find what changes at this line from that step on. Do that work less often, or make it cheaper."
 _GROWING = "Look for a list, a file or a tensor that each step adds to, and that this line then reads in full."
+_TRACE_FAILED = "Use `diag trigger` while the job is slow, and while it runs no profiler of its own."
 _EVENLY = (
     "Look for other work on this machine, a GPU or CPU that throttles, or inputs that have become larger. No single "
     "line is to blame."
@@ -108,4 +109,6 @@ def _from_samples(change: PaceChange, clock: ClockLog, early_lines: set[str]) ->
             before = "The early steps did not run it." if is_new else f"It was {early[line]} of {early.total()} before."
             words = f"This line has {late[line]} of the {late.total()} samples of the slow steps' stack. {before}"
             return _Reason(words, sample.at, activity.fix if activity else _AT_THAT_LINE)
+    if any(first <= each.first_step <= last for each in clock.later):
+        return _Reason("The trace that diag then made does not show why.", fix=_TRACE_FAILED)
     return _Reason("diag has no trace of the slow steps, so it does not know why.")

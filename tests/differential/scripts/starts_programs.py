@@ -12,7 +12,8 @@ TRAIN = "from training import *; m, o = build(); [step(m, o) for _ in range(STEP
 subprocess.run([sys.executable, "-c", SHOW], check=True)
 subprocess.run([sys.executable, "-c", SHOW], env={"ONLY": "this"}, check=True)
 subprocess.run([sys.executable, "-c", SHOW], env={"PYTHONPATH": ""}, close_fds=False, check=True)
-subprocess.run(f'PYTHONPATH=src:$PYTHONPATH {sys.executable} -c "{SHOW}"', shell=True, env={}, check=True)
+for path in ("src:$PYTHONPATH", "${PYTHONPATH:-src}", "src${PYTHONPATH:+:$PYTHONPATH}"):
+    subprocess.run(f'PYTHONPATH={path} {sys.executable} -c "{SHOW}"', shell=True, env={}, check=True)
 os.environ["PYTHONPATH"] = HERE
 os.system(f'{sys.executable} -c "{SHOW}"')
 for start in (lambda: subprocess.run(["no-such-program"], env={}), lambda: os.execve("no-such-program", ["x"], {})):
@@ -20,4 +21,4 @@ for start in (lambda: subprocess.run(["no-such-program"], env={}), lambda: os.ex
         start()
     except OSError:
         traceback.print_exc()
-subprocess.run(f'{sys.executable} -c "{TRAIN}"; true', shell=True, env=dict(os.environ), check=True)
+subprocess.run(f'PYTHONPATH={HERE} {sys.executable} -c "{TRAIN}"; true', shell=True, env=dict(os.environ), check=True)

@@ -8,33 +8,33 @@ from contextlib import suppress
 from functools import update_wrapper
 from typing import Any
 
-from diag.recording.python_path import SETTINGS_VARIABLE, with_folder
+from diag.recording.child_variables import SETTINGS_VARIABLE, variables_for
 from diag.trace.transparent import TRANSPARENT_FILE
 
 _PATH = b"PYTHONPATH"
 
 
-def pass_on(settings: str) -> None:
+def pass_on(settings: str, has_hook: bool) -> None:
     """A child that gets no environment of its own inherits C's, which os.environ does not read again."""
-    name, value, putenv = os.fsencode(SETTINGS_VARIABLE), os.fsencode(settings), os.putenv
+    putenv = os.putenv
 
-    def path_from(users_path: Any) -> bytes:
-        return os.fsencode(with_folder(users_path and os.fsdecode(users_path)))
+    def variables(users_path: Any) -> dict[bytes, bytes]:
+        added = variables_for(settings, has_hook, users_path and os.fsdecode(users_path))
+        return {os.fsencode(name): os.fsencode(value) for name, value in added.items()}
 
     def completed(given: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        own = {os.fsencode(key): os.fsencode(text) for key, text in given.items()}
-        return given if name in own else own | {name: value, _PATH: path_from(own.get(_PATH))}
+        own = {os.fsencode(name): os.fsencode(value) for name, value in given.items()}
+        return given if os.fsencode(SETTINGS_VARIABLE) in own else own | variables(own.get(_PATH))
 
     def as_pairs(pairs: list[bytes]) -> list[bytes]:
         return [b"=".join(pair) for pair in completed(dict(pair.split(b"=", 1) for pair in pairs)).items()]
 
-    def after_change(key: Any, text: Any = None) -> None:
-        if os.fsencode(key) == _PATH:
-            putenv(_PATH, path_from(text))
+    def after_change(name: Any, value: Any = None) -> None:
+        for pair in variables(value).items() if os.fsencode(name) == _PATH else ():
+            putenv(*pair)
 
-    putenv(name, value)
     after_change(_PATH, os.environ.get("PYTHONPATH"))
-    for function in ("putenv", "unsetenv"):
+    for function in () if has_hook else ("putenv", "unsetenv"):
         _intercept(os, function, after=after_change)
     for function in ("execve", "posix_spawn", "posix_spawnp"):
         _intercept(os, function, position=2, change=completed)
