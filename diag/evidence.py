@@ -4,8 +4,20 @@ from enum import Enum
 
 from msgspec import Struct, field
 
-from diag.results import Caller, CompiledFunction, FusedKernel, Memory, Outputs, Recommendation, Setting, Status, Trial
+from diag.results import (
+    Caller,
+    CompiledFunction,
+    FusedKernel,
+    LineRuns,
+    Memory,
+    Outputs,
+    Recommendation,
+    Setting,
+    Status,
+    Trial,
+)
 
+AROUND_THE_MODEL = ("preprocessing", "postprocessing")  # the kinds of a server's steps that call no model
 FOLDER_FORMAT = 2  # of the raw evidence; the results have a version of their own
 
 
@@ -285,7 +297,6 @@ class RepeatedBlock(Struct, kw_only=True):
 
 
 class StartUpLog(Struct, kw_only=True):
-    total_us: float = 0.0
     stages_us: dict[str, float] = {}
     first_call_stages_us: dict[str, float] = {}  # where diag makes that call itself
     functions: list[CompiledFunction] = []
@@ -316,6 +327,7 @@ class HardwareLog(Struct, kw_only=True):
 class CodeLog(Struct, kw_only=True):
     sources: dict[str, str] = {}  # by file:line
     functions: dict[str, str] = {}  # the one that each of those lines is in
+    most_run: LineRuns | None = None  # in the steps with stacks
     set_at: dict[str, Location] = {}  # where the user's code last changed a setting of the process
 
 

@@ -25,6 +25,7 @@ MANIFEST = "run.json"
 EVIDENCE = "evidence.json"
 CLOCK = "clock.json"
 MORE_PROCESSES = "more-processes"  # an empty file: the job had more than diag measures
+CONTROL = "control"  # in a process's evidence folder, for as long as it runs
 STANDSTILL = "standstill.json"
 TIMELINES = "timelines.json"
 REPORT_PAGE = "report.html"

@@ -138,7 +138,7 @@ def test_overlapping_requests_count_their_time_once(monkeypatch):
 
     work(1, first := serving.handler_call())
     second = serving.handler_call()
-    serving.on_model_call("step", True)
+    serving.on_model_call("model", True)
     work(2, second)
     now[0] += 6
     for call in (first, second):
@@ -147,7 +147,7 @@ def test_overlapping_requests_count_their_time_once(monkeypatch):
         call.ended(has_failed=False)
     log = serving.log
     assert (log.count, log.most_at_once, log.busy_us, log.idle_us) == (2, 2, 4e6, 6e6)
-    assert steps.ended[1:] == ["step", "postprocessing", "postprocessing"]
+    assert steps.ended[1:] == ["model", "postprocessing", "postprocessing"]
 
 
 def process(folder, *library, line=7, begun=None, unfinished=None, cpu_share=0.0, io_bytes=0, **state):
@@ -206,7 +206,7 @@ def test_these_are_no_hang(processes):
 def started(seconds=20, reasons=None, signals=(), **log):
     reasons = {"changed": ""} if reasons is None else reasons
     function = CompiledFunction(name="f", total_us=seconds * 1e6, cache_misses=len(reasons), cache_reasons=reasons)
-    start_up = StartUpLog(total_us=30e6, functions=[function], **log)
+    start_up = StartUpLog(stages_us={"inductor": 30e6}, functions=[function], **log)
     return diagnose_run(
         evidence_with(device="CPU", start_up=start_up, compiler=CompilerLog(signals=list(signals))), None
     )

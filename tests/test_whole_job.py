@@ -161,6 +161,22 @@ with concurrent.futures.ThreadPoolExecutor(1) as pool:
     for _ in range(60):
         pool.submit(first), pool.submit(handle), pool.submit(last), time.sleep(0.03)
 """,
+    "that waits on an event, with a timeout": """
+import threading
+arrived, pending = threading.Event(), []
+def client():
+    for number in range(61):
+        time.sleep(0.03), pending.append(number), arrived.set()
+        while pending:
+            time.sleep(0.001)
+threading.Thread(target=client).start()
+while True:
+    if arrived.wait(timeout=0.005):
+        arrived.clear()
+        if pending.pop() == 60:
+            break
+        model(torch.ones(16))
+""",
     "whose worker is replaced": """
 import queue, threading
 requests = queue.Queue()
@@ -182,6 +198,48 @@ def test_a_servers_wait_is_in_no_step(code):
     (run,) = diag.load("run").runs
     assert (run.requests.count, run.requests.most_at_once, run.traced.steps) == (60, 1, 5)
     assert run.time_us() < 10_000 and run.requests.utilisation < 0.3
+
+
+def test_a_pool_that_runs_a_new_generator_for_each_request_has_tasks_and_no_idle_steps():
+    code = """
+def stream():
+    def tokens():
+        for _ in range(3):
+            yield model(torch.ones(16))
+    return tokens()
+import anyio
+async def main():
+    for _ in range(30):
+        chunks = stream()
+        for _ in range(3):
+            await anyio.to_thread.run_sync(next, chunks)
+        await anyio.sleep(0.03)
+anyio.run(main)
+"""
+    cli("run", "--out", "run", write("serve.py", MODEL + code))
+    (run,) = diag.load("run").runs
+    assert (run.requests.unit, run.requests.count, run.timing.mean_us < 5000) == ("task", 90, True)
+    assert any("give --step the name" in warning for warning in run.warnings)
+
+
+def test_a_python_loop_that_overflows_the_later_trace_is_still_named():
+    code = """
+for number in range(500):
+    train(), time.sleep(0.001)
+    if number > 300:
+        sum(each * each for each in range(400_000))  # <- the fault
+"""
+    script = write("train.py", TRAINING + code)
+    cli("run", "--watch", "--out", "run", script)
+    assert only(diag.load("run").runs[0], "slowdown").line == marked_line(script)
+
+
+def test_a_hang_that_keeps_the_gil_is_read_from_outside_and_stays_after_ctrl_c():
+    code = "import ctypes\nfor _ in range(200):\n    train()\nctypes.PyDLL(None).sleep(600)  # <- the fault\n"
+    script = write("train.py", TRAINING + code)
+    with running(*DIAG, "run", "--hang-after", "1", "--out", "run", script):
+        wait_for_words("diag: hang at")
+    assert only(diag.load("run").runs[0], "hang").line == marked_line(script)
 
 
 def test_a_servers_second_model_is_found():
@@ -424,6 +482,24 @@ def test_without_its_installed_hook_diag_starts_through_sitecustomize(monkeypatc
     command = [sys.executable, "-c", unhooked, "run", "--out", "run", write("parent.py", parent)]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"mine ran\n{path}\n" in printed and diag.load("run").runs[0].traced.steps == 5
+
+
+def test_stop_ends_a_server_whose_engine_has_gone_idle():
+    code = """
+import multiprocessing
+fork = multiprocessing.get_context("fork")
+def engine():
+    while requests.get():
+        model(torch.ones(16))
+requests = fork.SimpleQueue()
+(child := fork.Process(target=engine)).start()
+for _ in range(45):
+    requests.put(True), time.sleep(0.01)
+child.join()
+open("noticed", "w")
+"""
+    cli("run", "--stop", "--out", "run", write("s.py", MODEL + code))
+    assert (diag.load("run").runs[0].requests.count, Path("noticed").exists()) == (45, False)
 
 
 def test_stop_ends_the_launcher_before_it_can_go_on():

@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import sys
@@ -115,6 +116,10 @@ def command(
 
     if stop and (watch or on_demand):
         raise DiagError("--stop ends the job after its first steps, so it leaves nothing for --watch or --on-demand.")
+    if not max_traces and (watch or on_demand):
+        raise DiagError("With --max-traces 0, --watch and --on-demand can trace nothing.")
+    if hang_after is not None and math.isnan(hang_after):
+        raise DiagError("--hang-after takes a number of seconds.")
     if server and step in (None, "optimizer", "module"):
         raise DiagError("With --server, give --step the name of the function that handles one request.")
     # `diag run -- train.py` still means a script.

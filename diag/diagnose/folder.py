@@ -30,6 +30,8 @@ from diag.rules.timeline.straggler_rank import RankWait
 from diag.trace.read import read_trace
 from diag.units import listed
 
+_KILLED = "This process was ended by a signal, so any requests of its last moments are missing from the count."
+
 
 def diagnose_folder(folder: Path, choice: StepChoice | None = None, peaks: str | None = None) -> Results:
     manifest = store.load(folder / store.MANIFEST, Manifest)
@@ -117,6 +119,9 @@ def diagnose_evidence(
                 shown = _diagnose_recording(folder, own_folder, _with_first_steps(own, evidence), choice)
                 shown.run.notes.append(f"These figures are of the steps from step {recording.first_step:,} on.")
     add_clock(shown.run, evidence, clock, later)
+    if clock.requests and not (clock.pulse.has_ended or (evidence_folder / store.CONTROL).exists()):
+        shown.run.caveats.append(_KILLED)
+        shown.run.notes.append(_KILLED)
     return shown
 
 

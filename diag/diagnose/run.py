@@ -33,6 +33,8 @@ from diag.rules.run_data import RunData
 from diag.trace.names import Role
 from diag.units import duration
 
+_UNEXPLAINED_STAGES = ("first_steps", "other")
+
 
 def diagnose_run(
     evidence: Evidence,
@@ -161,9 +163,13 @@ def _as_recorded(evidence: Evidence) -> Run:
 def _start_up(evidence: Evidence) -> StartUp | None:
     if not (log := evidence.start_up):
         return None
+    # What no stage explains in a server is mostly the wait for requests.
+    stages_us = {
+        name: us for name, us in log.stages_us.items() if not (evidence.serves and name in _UNEXPLAINED_STAGES)
+    }
     return StartUp(
-        total_us=log.total_us,
-        stages_us=log.stages_us,
+        total_us=sum(stages_us.values()),
+        stages_us=stages_us,
         first_call_stages_us=log.first_call_stages_us,
         functions=log.functions,
     )

@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
-from diag.evidence import Evidence, OwnGraphs
+from diag.evidence import AROUND_THE_MODEL, Evidence, OwnGraphs
 from diag.results import Finding, Run, StepKind
 from diag.rules.apply import ordered, role_of
 from diag.rules.rule import Role
+
+_MINOR_SHARE = 0.1  # every server has some Python around its model
 
 
 def of_kind(evidence: Evidence, name: str) -> Evidence:
@@ -57,7 +59,7 @@ def add_kinds(run: Run, kinds: dict[str, Run], counts: dict[str, int], main: str
     more = [
         _of_other_kind(finding, kind, run, sum(counts.values()))
         for kind in run.step_kinds
-        if kind.name != main
+        if kind.name != main and not (kind.name in AROUND_THE_MODEL and kind.share < _MINOR_SHARE)
         for finding in kind.findings
         if (finding.cost_us is not None or (finding.code, finding.file, finding.line) not in known)
         and (main is not None or not run.has(finding.code))

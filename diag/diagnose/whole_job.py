@@ -1,15 +1,16 @@
 """Adds to the diagnosis of the first steps what the rest of the job showed: its clock, later traces and a hang."""
 
 import math
+import statistics
 from contextlib import suppress
 from pathlib import Path
 
 from diag import store
-from diag.analysis.steps.pace import LEAST_STRETCHES, line_changes, pace_change
+from diag.analysis.steps.pace import BRIEF_US, LEAST_STRETCHES, PaceChange, line_changes, pace_change
 from diag.diagnose.across_runs import forget_blind_spot
 from diag.errors import DiagError
 from diag.evidence import Evidence
-from diag.job_evidence import LATENCY_BASE, ClockLog, LaterRecording, RequestLog, Standstill
+from diag.job_evidence import LATENCY_BASE, SLOWDOWN_RATIO, ClockLog, LaterRecording, RequestLog, Standstill
 from diag.results import LaterTrace, Requests, Run, Stretch, WholeRun
 from diag.rules.accepting import accept_in
 from diag.rules.apply import add_blind_spot, ordered, role_of
@@ -17,6 +18,10 @@ from diag.rules.job import hang, pauses, slowdown
 from diag.rules.rule import Role
 from diag.units import duration, plural
 
+_ONLY_A_PART = (
+    "A {} may be a part of a request, or serve several. For the requests' own count and latency, give --step the name "
+    "of the function or coroutine that handles one."
+)
 _OVERLAPPED = (
     "Other requests ran during {} that diag timed or traced. Their times include waiting for the GIL and the device. "
     "For one request's own cost, send one at a time at first."
@@ -33,6 +38,7 @@ def later_trace(recording: LaterRecording, early: Run, later: Run, evidence: Evi
         lines=line_changes(early, later, evidence.code.sources)
         if early.lines and early.step_kind == later.step_kind
         else [],
+        most_run=evidence.code.most_run if not evidence.tracing.stacks else None,
         findings=[finding for finding in later.findings if role_of(finding) != Role.REMARK],
     )
 
@@ -55,7 +61,9 @@ def add_clock(run: Run, evidence: Evidence, clock: ClockLog, later: list[LaterTr
     run.whole_run.pauses.sort(key=lambda pause: -pause.total_us)
     if len(stretches) < 2 * LEAST_STRETCHES:
         add_blind_spot(run.blind_spots, slowdown.RULE.code, "too few steps followed those that diag measured")
-    elif change := pace_change([*_timed_steps(run, evidence, stretches), *stretches]):
+    elif (change := pace_change([*_timed_steps(run, evidence, stretches), *stretches])) and not _is_chance(
+        change, evidence
+    ):
         finding = slowdown.finding(change, clock, later, set(evidence.code.sources), steps)
         is_known = (
             finding.grows
@@ -68,28 +76,40 @@ def add_clock(run: Run, evidence: Evidence, clock: ClockLog, later: list[LaterTr
     accept_in(run)
 
 
+def _is_chance(change: PaceChange, evidence: Evidence) -> bool:
+    """A brief slowdown must also be one beside the timed steps. Or else the steps before it had a fast spell."""
+    timed_us = statistics.median(evidence.timing.rounds_us or [0]) if len(evidence.timing.kind_counts) == 1 else 0
+    return change.lost_us < BRIEF_US / 2 and change.after_us < SLOWDOWN_RATIO * timed_us
+
+
 def _timed_steps(run: Run, evidence: Evidence, clocked: list[Stretch]) -> list[Stretch]:
     """They show the pace before the clock's first steps, except on a GPU, where the profiler may have changed it."""
     timing = evidence.timing
-    if not run.timing or run.on_gpu or run.step_kind or evidence.serves:
+    if not timing.rounds_us or run.on_gpu or run.step_kind or evidence.serves:
         return []
-    steps, us = timing.timed_steps, run.timing.median_us
+    steps, us = timing.timed_steps, statistics.median(timing.rounds_us)
     return [Stretch(first_step=max(clocked[0].first_step - steps, 1), steps=steps, total_us=steps * us, typical_us=us)]
 
 
 def _add_requests(run: Run, log: RequestLog) -> None:
     spent_us = log.busy_us + log.idle_us
     run.requests = Requests(
-        unit="model call" if log.is_model_call else "batch" if log.is_batched else "request",
+        unit="model call" if log.is_model_call else "task" if log.is_part else "batch" if log.is_batched else "request",
         marked_by=log.marked_by,
         count=log.count,
         timed=sum(log.latencies.values()),
         median_us=_percentile_us(log.latencies, 0.5),
         p99_us=_percentile_us(log.latencies, 0.99),
-        first_token_us=_percentile_us(log.first_tokens, 0.5),
+        first_token_us=None if log.is_batched else _percentile_us(log.first_tokens, 0.5),
         utilisation=log.busy_us / spent_us if spent_us else None,
         most_at_once=log.most_at_once,
     )
+    if run.requests.unit in ("task", "model call"):
+        run.warnings.append(_ONLY_A_PART.format(run.requests.unit))
+    elif log.calls_outside > max(log.count / 2, 1):
+        run.warnings.append(
+            "The model often runs after the named function has returned, so the latencies leave it out."
+        )
     if log.overlapped_steps:
         run.warnings.append(_OVERLAPPED.format(plural(log.overlapped_steps, "step")))
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
-FOLDER = "control"  # in the process's evidence folder, for as long as it runs
+from diag.store import CONTROL
+
 SNAPSHOT = "snapshot.json"  # the answer to a request for stacks
 
 
@@ -16,26 +17,26 @@ class Request(Enum):
 
 
 def open_channel(evidence_folder: Path) -> None:
-    (evidence_folder / FOLDER).mkdir(mode=0o700, parents=True, exist_ok=True)
+    (evidence_folder / CONTROL).mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def send(evidence_folder: Path, request: Request) -> None:
-    (evidence_folder / FOLDER / request.value).touch(mode=0o600)
+    (evidence_folder / CONTROL / request.value).touch(mode=0o600)
 
 
 def is_pending(evidence_folder: Path, request: Request) -> bool:
-    return (evidence_folder / FOLDER / request.value).exists()
+    return (evidence_folder / CONTROL / request.value).exists()
 
 
 def withdraw(evidence_folder: Path, request: Request) -> None:
     with suppress(OSError):
-        (evidence_folder / FOLDER / request.value).unlink()
+        (evidence_folder / CONTROL / request.value).unlink()
 
 
 def receive(evidence_folder: Path, request: Request) -> bool:
     """Whoever may write to the run folder could replace the channel's, so the request's owner counts too."""
     try:
-        found = (evidence_folder / FOLDER / request.value).lstat()
+        found = (evidence_folder / CONTROL / request.value).lstat()
     except OSError:
         return False
     if not stat.S_ISREG(found.st_mode) or found.st_uid not in (os.geteuid(), 0):

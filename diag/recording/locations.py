@@ -51,6 +51,7 @@ def is_diags(file: str) -> bool:
     return file.startswith((_OURS, TRANSPARENT_FILE))
 
 
+@cache
 def is_standard(file: str) -> bool:
     """Whether it is in Python's own library."""
     return os.path.realpath(file).startswith(_STANDARD) and not installed_as(os.path.realpath(file))

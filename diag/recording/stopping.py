@@ -1,6 +1,7 @@
 """--stop: ends a script at once, with its workers. No `finally` block or exit handler runs, so none saves a model."""
 
 import ctypes
+import math
 import os
 import signal
 import socket
@@ -16,6 +17,7 @@ import psutil
 
 MAX_SAVE_WAIT_S, MAX_RANK_WAIT_S = 30.0, 60.0
 HELPER_RUNS_ON_S = 5.0  # a child that still takes steps this long after it was measured is no brief helper
+SIBLINGS_WAIT_S = 15.0  # a server's other workers may get too few requests to be measured
 _POLL_S = 0.1
 _LOG_QUIET_S, _SAVE_QUIET_S = 0.3, 10.0  # what has not changed for this long is taken to be idle
 _LOG_GROWTH_BYTES = 2**16  # a file that grows by this much in a moment is no log
@@ -48,15 +50,15 @@ class Stopper:
         if self._is_the_script:
             return True
         self.leave()
-        return time.monotonic() - self._measured_s > HELPER_RUNS_ON_S and not any(
-            self._folder.parent.glob(f"*/{_STEPPING}")
-        )
+        others = [mark.parent.name for mark in self._folder.parent.glob(f"*/{_STEPPING}")]
+        wait_s = math.inf if "script" in others else SIBLINGS_WAIT_S if others else HELPER_RUNS_ON_S
+        return time.monotonic() - self._measured_s > wait_s
 
     def leave(self) -> None:
         """No other process need wait for this one."""
         (self._folder / _STEPPING).unlink(missing_ok=True)
 
-    def end_the_job(self) -> NoReturn:
+    def end_the_job(self, with_other_ranks: bool = False) -> NoReturn:
         """Its workers are frozen first, so that none reacts to its end. diag then kills them.
 
         Where a launcher would react to its end, it stays until diag has frozen and killed the whole job.
@@ -67,12 +69,13 @@ class Stopper:
                     stream.flush()
             let_saves_finish(_work_under_way, self._lasting or ())
             frozen = _freeze_descendants(psutil.Process())
-            self._wait_for_other_ranks()
+            if with_other_ranks:
+                self._wait_for_other_ranks()
             (self._folder / _STOPPED).write_text(
                 " ".join([socket.gethostname(), *(str(worker.pid) for worker in frozen)])
             )
             if not self._is_the_script:
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # on this thread, or it could exit before the signal lands
         finally:
             os._exit(0)
 

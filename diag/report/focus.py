@@ -98,6 +98,8 @@ def _main_run(results: Results) -> Run | None:
         worst = max(results.comparisons, key=lambda each: (each.verdict == "slower", abs(each.delta_us)))
         named = [run for run in measured if f"{worst.candidate} ".startswith(f"{run.name} ")]
         measured = sorted(named, key=lambda run: -len(run.name))[:1] or measured
+    if results.command == "run":  # a server's worker may get too few requests to be traced
+        measured = [run for run in measured if run.step] or measured
     usable = (run for run in runs if run.status == "ok" or run.findings)
     return max(measured, key=lambda run: run.time_us() or 0, default=next(usable, None))
 

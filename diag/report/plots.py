@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from diag.gpus import BANDWIDTH
 from diag.results import Run, WholeRun
@@ -33,11 +34,19 @@ def of_whole_run(whole: WholeRun, on_gpu: bool) -> list[Plot]:
     curves = curves if on_gpu else {"median": [each.typical_us for each in whole.stretches]} | curves
     drawn = (
         _series(
-            f"{name} time per step", "step", list(zip(middles, us, strict=True)), lambda x: count(round(x)), duration
+            f"{name} time per step" + "; a dot marks a trace" * bool(whole.later_traces),
+            "step",
+            list(zip(middles, us, strict=True)),
+            lambda x: count(round(x)),
+            duration,
         )
         for name, us in curves.items()
     )
-    return [plot for plot in drawn if plot]
+    plots = [plot for plot in drawn if plot]
+    for plot, trace in product(plots, whole.later_traces):
+        x, y = min(plot.line, key=lambda point: abs(point[0] - 100 * trace.first_step / middles[-1]))
+        plot.dots.append((x, y, 4, f"traced from step {trace.first_step:,}"))
+    return plots
 
 
 def _series(

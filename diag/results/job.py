@@ -62,6 +62,13 @@ class LineChange(Struct, kw_only=True):
     later_us: float
 
 
+class LineRuns(Struct, kw_only=True):
+    file: str
+    line: int
+    source: str | None = None
+    runs: int
+
+
 class LaterTrace(Struct, kw_only=True):
     first_step: int
     reason: Literal["slowdown", "request"]
@@ -69,6 +76,7 @@ class LaterTrace(Struct, kw_only=True):
     step_us: float | None = None
     early_step_us: float | None = None
     lines: list[LineChange] = []  # those that grew most come first
+    most_run: LineRuns | None = None  # where a long Python loop used up the budget for stacks
     findings: list[Finding] = []
 
 
@@ -82,7 +90,7 @@ class WholeRun(Struct, kw_only=True):
 
 
 class Requests(Struct, kw_only=True):
-    unit: Literal["request", "batch", "model call"] = "request"
+    unit: Literal["request", "batch", "task", "model call"] = "request"
     marked_by: str  # what diag took for one
     count: int
     timed: int  # those in the latencies: not the first few, nor any that diag's tracing held up

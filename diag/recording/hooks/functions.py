@@ -91,7 +91,9 @@ def watch_function(stack: ExitStack, function: Any, on_call: Callable[..., Call 
         watched.call = _starter(watch, copy)
     else:
         watch_calls(ExitStack(), watched, "call", partial(_around_plain_call, watch), on_error)
-    function.__wrapped__ = copy  # where inspect finds the signature and the source
+    if not hasattr(function, "__wrapped__"):  # getfullargspec() looks for this, and unwraps nothing
+        function.__signature__ = inspect.signature(function)
+    function.__wrapped__ = copy  # where inspect finds the source
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_diag_call": watched.call}
     function.__code__ = _relay_for(code)
 

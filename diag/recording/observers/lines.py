@@ -1,6 +1,7 @@
 """Follows the user's code line by line. torch.profiler's stacks give only each function's first line."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -14,6 +15,7 @@ from diag.recording.hooks.patching import OnError, hide_from_dynamo
 from diag.recording.hooks.ranges import light_range
 from diag.recording.observers.layers import MODULE_CALL, LayerRanges
 from diag.recording.recorder import Recorder
+from diag.results import LineRuns
 from diag.trace import names
 
 OnEvent = Callable[[FrameType, str], None]
@@ -87,6 +89,7 @@ class LineRanges:
         self._open: dict[FrameType, Any] = {}
         self._repeats: dict[FrameType, tuple[int, int]] = {}
         self._labels: dict[tuple[str, int], str] = {}
+        self._runs = Counter[tuple[str, int]]()
 
     @contextmanager
     def marking(self) -> Iterator[None]:
@@ -104,12 +107,16 @@ class LineRanges:
                 frames.clear()
             sources = {f"{file}:{line}": locations.source_text(file, line) or "" for file, line in self._labels}
             self._recorder.evidence.code.sources |= sources
+            for (file, line), runs in self._runs.most_common(1):
+                most_run = LineRuns(file=file, line=line, source=sources.get(f"{file}:{line}"), runs=runs)
+                self._recorder.evidence.code.most_run = most_run
 
     def _on_event(self, frame: FrameType, event: str) -> None:
         if event == "line" and frame in self._open:
             line_before, times = self._repeats.get(frame, (0, 0))
             self._repeats[frame] = frame.f_lineno, times + 1 if line_before == frame.f_lineno else 1
             if self._repeats[frame][1] > names.MAX_LINE_REPEATS:
+                self._runs[frame.f_code.co_filename, frame.f_lineno] += 1
                 return
         elif event == "return":
             self._repeats.pop(frame, None)
@@ -123,6 +130,7 @@ class LineRanges:
             marker = light_range(self._labels[line])
             marker.__enter__()
             self._open[frame] = marker
+            self._runs[line] += 1
 
 
 def find_mover(

@@ -89,7 +89,6 @@ class StartUpWatch:
             self._sampler.close()
             stages_us, self._compiler = self._with_the_rest(self._stages_us()), None
             evidence.start_up = StartUpLog(
-                total_us=sum(stages_us.values()),
                 stages_us=stages_us,
                 first_call_stages_us=self._first_call_us,
                 functions=sorted(compiler.functions.values(), key=lambda function: -function.total_us),
@@ -102,11 +101,7 @@ class StartUpWatch:
         return self._sampled_us + imports_us + (self._compiler.stages_us if self._compiler else Counter())
 
     def _with_the_rest(self, stages_us: Counter[str]) -> dict[str, float]:
-        """What no stage explains in a server is mostly the wait for requests, and is left out."""
         if self._elapsed_us is not None:
-            return dict(stages_us)
-        if self._recorder.evidence.serves:
-            del stages_us["first_steps"]
             return dict(stages_us)
         return {**stages_us, "other": max((time.perf_counter() - self._began_s) * 1e6 - stages_us.total(), 0)}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from diag import store
 from diag.errors import DiagError
 from diag.job_evidence import ClockLog, Standstill
-from diag.recording import control, stopping
+from diag.recording import stopping
 from diag.recording.parent.standstill import look_at_job
 from diag.recording.plan import RUNNING, ScriptSettings
 
@@ -34,7 +34,7 @@ class JobWatch:
         self._modified_ns: dict[Path, int] = {}
         self._ended = threading.Event()
         self._progress = self._recordings = self._reported_progress = self._stood_at = 0
-        self._still_s = self._looked_at_s = self._marked_s = 0.0
+        self._still_s = self._looked_at_s = self._marked_s = self._stood_at_s = 0.0
         self._news_s: float | None = None
         self._reported_s: float | None = None
         self._standstill: Standstill | None = None
@@ -56,7 +56,7 @@ class JobWatch:
         with suppress(OSError):
             (self._folder / RUNNING).unlink()
         for folder in self.evidence_folders():
-            shutil.rmtree(folder / control.FOLDER, ignore_errors=True)
+            shutil.rmtree(folder / store.CONTROL, ignore_errors=True)
         if self._has_gone_on() or has_ended_well:
             self._end_standstill()
 
@@ -115,8 +115,9 @@ class JobWatch:
             self._end_standstill()
 
     def _has_gone_on(self) -> bool:
-        """One step in each process is no sign of that: Ctrl-C ends a server's step too."""
-        return self._read_clocks() > self._stood_at + len(self._clocks)
+        """One step in each process is no sign of that: Ctrl-C ends a server's step too. Nor are steps saved late."""
+        has_more = self._read_clocks() > self._stood_at + len(self._clocks)
+        return has_more and any(clock.pulse.stepped_at_s > self._stood_at_s for clock in self._clocks.values())
 
     def _report_news(self, elapsed_s: float) -> None:
         """After each recording, and whenever the job has run twice as long as at the last report."""
@@ -140,7 +141,7 @@ class JobWatch:
         self._looked_at_s = self._still_s = self._still_s + time.monotonic() - began_s
         if processes and self._read_clocks() == self._progress:
             self._standstill = Standstill(still_us=self._still_s * 1e6, longest_us=longest_s * 1e6, processes=processes)
-            self._stood_at = self._progress
+            self._stood_at, self._stood_at_s = self._progress, time.time()
             store.save(self._folder / store.STANDSTILL, self._standstill)
             self._hangs = self._on_standstill()
 

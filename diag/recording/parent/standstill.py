@@ -85,7 +85,7 @@ def _work_done(process: psutil.Process) -> tuple[float, int]:
 
 def _ask_for_stacks(folders: list[Path], ended: threading.Event) -> dict[Path, Snapshot | None]:
     """A process cannot answer while one of its threads keeps the GIL."""
-    files = {folder: folder / control.FOLDER / control.SNAPSHOT for folder in folders}
+    files = {folder: folder / store.CONTROL / control.SNAPSHOT for folder in folders}
     for folder in folders:
         with suppress(OSError):
             files[folder].unlink(missing_ok=True)

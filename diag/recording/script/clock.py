@@ -78,7 +78,7 @@ class Clock:
         log, us = self.log, (time.perf_counter() - step.began_s) * 1e6 if step else 0
         self.running = None
         log.steps += not is_extra
-        log.pulse.steps_of_any_kind += 1
+        log.pulse.steps_of_any_kind, log.pulse.stepped_at_s = log.pulse.steps_of_any_kind + 1, time.time()
         log.pulse.longest_us = max(log.pulse.longest_us, us)
         is_evaluating = kind == EVAL and is_extra
         was_evaluating, self._was_evaluating = self._was_evaluating, is_evaluating

@@ -215,6 +215,8 @@ class WatchedProcess:
         if not (serving := self.serving):
             return
         serving.drop_last_turns(looks_at_stacks=True)
+        if self._stopper and not self.stepping:  # no further request may come
+            self._stop_if_due(self._stopper)
         others = (stack for thread, stack in stacks_now().items() if thread not in self.stepping)
         if any(code is MODULE_CALL for stack in others for code, _ in stack):
             self.finder.look_for_another_model()
@@ -318,7 +320,7 @@ class WatchedProcess:
             self.run.close(_RANKS_END_TOGETHER.format(last_step))
             accelerator.synchronize(*accelerator.devices_in_use())
             self.close()
-            stopper.end_the_job()
+            stopper.end_the_job(with_other_ranks=is_a_rank)
 
     def _at_exit(self) -> None:
         was_closed = self.is_closed
@@ -351,5 +353,5 @@ class WatchedProcess:
         """The simulator has stopped a loop whose steps diag has measured, so the script has nothing left to show."""
         if self._identity and self._concluded and fault_of(error) == Fault.ENDLESS_READS:
             self.close()
-            Stopper(self._identity.folder, self._is_the_script).end_the_job()
+            Stopper(self._identity.folder, self._is_the_script).end_the_job(self._identity.rank is not None)
         self._plain_excepthook(kind, error, stack)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from diag.recording.script.process import WatchedProcess
 
 _SAMPLE_EVERY_S, _SAMPLE_EARLY_EVERY_S, _EARLY_S = 0.06, 0.02, 3.0  # a short job needs samples too
-_LISTEN_EVERY_S, _SAVE_EVERY_S, _SAVE_AT_LEAST_EVERY_S = 0.25, 1.0, 10.0
+_LISTEN_EVERY_S, _SAVE_EVERY_S, _SAVE_AT_LEAST_EVERY_S = 0.25, 0.25, 10.0
 _SHARE_OF_ELAPSED = 0.1  # a long job is saved less and less often
 
 
@@ -24,6 +24,7 @@ class Reporter:
         self._process, self._folder, self._thread = process, folder, ExitStack()
         self._began_s = self._listened_s = self._saved_s = time.monotonic()
         self._saved: tuple[int, ...] = ()
+        self._listened: tuple[int, ...] = ()
         self._save()
         self._thread.enter_context(in_background(self._tick, _SAMPLE_EARLY_EVERY_S, self._on_error))
 
@@ -49,7 +50,8 @@ class Reporter:
         process.look_after()
         wait_s = min(max(_SHARE_OF_ELAPSED * (now_s - self._began_s), _SAVE_EVERY_S), _SAVE_AT_LEAST_EVERY_S)
         wait_s = min(wait_s, (process.settings.following.hang_after_s or 3 * wait_s) / 3)
-        state = self._state()
+        state, state_before, self._listened = self._state(), self._listened, self._state()
+        wait_s /= 10 if state == state_before else 1  # a server that has gone idle may be killed next
         if state != self._saved and (now_s - self._saved_s > wait_s or state[:1] != self._saved[:1]):
             if not process.settings.is_job_running():  # this process has outlived diag
                 return None
@@ -69,4 +71,4 @@ class Reporter:
 
     def _answer_with_stacks(self) -> None:
         with suppress(DiagError):
-            store.save(self._folder / control.FOLDER / control.SNAPSHOT, self._process.snapshot())
+            store.save(self._folder / store.CONTROL / control.SNAPSHOT, self._process.snapshot())

@@ -27,12 +27,13 @@ from diag.recording import locations
 from diag.recording.hooks.functions import Call, function_of, watch_function
 from diag.recording.hooks.patching import Leave, OnError
 from diag.recording.instruments.call_kinds import DECODE
+from diag.recording.observers.other_threads import stacks_now
 from diag.recording.schedule.runner import STEP
 from diag.recording.script.serving import Serving, is_alive
 
 MAX_LOOKS, MAX_HANDLER_SEARCHES = 300, 24  # so that a loop soon pays nothing
 _MAX_EARLY_CALLS = 64
-_SURE_WAITS, _SURE_THREAD_CHANGES = 2, 4
+_SURE_WAITS, _SURE_THREAD_CHANGES, _SURE_MISSES = 2, 4, 2
 _WAITS = (
     queue.Queue.get,
     asyncio.Queue.get,
@@ -40,9 +41,11 @@ _WAITS = (
     multiprocessing.queues.SimpleQueue.get,
     multiprocessing.connection.Connection.recv,
     socket.socket.accept,
+    threading.Event.wait,
 )
 _PART_OF_A_STEP = ("torch/utils/data/dataloader.py", "torch/nn/modules/module.py")  # what waits in these is not idle
 _DECORATORS = ("decorate_context", "decorate_autocast")
+_ASYNCIO = os.path.dirname(asyncio.__file__)
 _POOL, _THREAD = _WorkItem.run.__code__, threading.Thread.run.__code__
 
 
@@ -66,7 +69,8 @@ class RequestSearch:
             weakref.ref[threading.Thread]
         ] = []  # of the latest calls, where each was not the one before
         self._early_calls: list[tuple[set[CodeType], int]] = []  # each with its stack, and its turn of any loop
-        self._turn = 0
+        self._turn = self._misses = 0
+        self._is_part = False
         self._is_watching_waits = False
 
     def close(self) -> None:
@@ -85,7 +89,7 @@ class RequestSearch:
         if not self._is_watching_waits:
             self._is_watching_waits = True
             for wait in _WAITS:
-                watch_function(self._stack, wait, partial(self._on_wait, wait is socket.socket.accept), self._on_error)
+                watch_function(self._stack, wait, self._on_wait, self._on_error)
         if thread not in self._callers[-1:]:
             self._callers = [*self._callers[-_SURE_THREAD_CHANGES:], thread]
         context = (thread, asyncio._get_running_loop() and id(asyncio.current_task()))
@@ -112,16 +116,21 @@ class RequestSearch:
             shared = sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(waiting, codes, strict=False)))
             is_own_loop = any(map(_is_users, waiting[max(shared - 1, 0) :])) or any(map(_is_coroutine, codes))
             if not is_own_loop and (handlers := [frame for frame in frames[shared:] if _is_users(frame.f_code)]):
-                return self._try_handler(handlers[0])
+                self._misses += not (self._serving and self._serving.log.marked_by)
+                if self._misses <= _SURE_MISSES or not was_idle:
+                    return self._try_handler(handlers[0])
+                self._is_part = True  # the function is made anew each time, as a stream's generator often is
             if not is_own_loop and self.named and not self._serving:  # the library calls the named function itself
                 return self._begin("", set())
             if is_own_loop or was_idle:
                 self._waits[waiting[-1]] += 1
                 self._loops[waiting[-1]] = None if any(map(_is_coroutine, codes)) else codes[max(shared - 1, 0)]
                 if self._waits[waiting[-1]] >= _SURE_WAITS:
+                    self._handlers -= set(codes)  # none of these marks the requests
                     self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]), by_turns=True)
                 return None
         if handler := self._dispatched(frames):
+            self._is_part |= _POOL in codes and _has_event_loop()
             self._try_handler(handler)
         is_in_pool = _POOL in codes and not any(map(_is_users, codes)) and (self.named or not handler)
         if len(self._callers) > _SURE_THREAD_CHANGES or is_in_pool:
@@ -174,17 +183,22 @@ class RequestSearch:
             marked_by, around = f"one call of {locations.function_name(self.named)}()", {self.named}
         self._serving = self._serving or self._serve()
         if (serving := self._serving) and (not serving.log.marked_by or serving.log.is_model_call):
+            serving.log.is_part = self._is_part and not self.named
             turns = [turn for codes, turn in self._early_calls if around <= codes]
             serving.mark_by(marked_by, len(set(turns) if by_turns and not self.named else turns))
 
-    def _on_wait(self, is_accept: bool, /, waiting_on: Any, block: bool = True, *_: Any, **__: Any) -> Call | None:
-        if not (block and self._thread.runs_the_model):
+    def _on_wait(self, waiting_on: Any, /, block: object = True, *_: Any, **__: Any) -> Call | None:
+        is_event = isinstance(waiting_on, threading.Event)
+        if not (self._thread.runs_the_model and (block or is_event)):
             return None
         caller = sys._getframe(1)
         while locations.is_observer(caller.f_code.co_filename) and caller.f_back:
             caller = caller.f_back
+        if is_event and locations.is_standard(caller.f_code.co_filename):  # as for a thread's start or a pool's result
+            return None
         if self._serving and self._waits[caller.f_code] >= _SURE_WAITS:
-            return None if self.named else self._serving.on_wait(self._loops[caller.f_code])
+            has_work = waiting_on.is_set if is_event else lambda: True
+            return None if self.named else self._serving.on_wait(self._loops[caller.f_code], has_work)
         if self._looks_left > 0 and not (self._serving and self._serving.is_working()):
             self._looks_left -= 1
             codes = [frame.f_code for frame in _frames()]
@@ -192,7 +206,11 @@ class RequestSearch:
                 at = (locations.users_stack() or [(caller.f_code.co_filename, caller.f_lineno)])[-1]
                 self._turn += 1
                 # A library's server has already waited in select() by the time that it accepts.
-                self._thread.waited_in = codes, f"{os.path.basename(at[0])}:{at[1]}", not is_accept
+                self._thread.waited_in = (
+                    codes,
+                    f"{os.path.basename(at[0])}:{at[1]}",
+                    not isinstance(waiting_on, socket.socket),
+                )
         return None
 
 
@@ -205,6 +223,10 @@ def _frames() -> list[FrameType]:
 def _callers_code() -> list[CodeType]:
     """It tells a request from the server's own warm-up, which may call the same function."""
     return [frame.f_code for frame in _frames()[-1:]]
+
+
+def _has_event_loop() -> bool:
+    return any(code.co_filename.startswith(_ASYNCIO) for stack in stacks_now().values() for code, _ in stack)
 
 
 def _is_users(code: CodeType) -> bool:

@@ -6,18 +6,18 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import CodeType
 from typing import Protocol
 
+from diag.evidence import AROUND_THE_MODEL
 from diag.job_evidence import LATENCY_BASE, Pulse, RequestLog
 from diag.recording.hooks.functions import Call
 from diag.recording.hooks.patching import Leave
 from diag.recording.instruments.call_kinds import DECODE
 from diag.recording.observers.other_threads import stack_of
-from diag.recording.schedule.runner import STEP
 
-PREPROCESSING, POSTPROCESSING = "preprocessing", "postprocessing"  # the kinds of the spans that call no model
+MODEL = "model"  # the kind of a step that is neither prefill nor decode
+PREPROCESSING, POSTPROCESSING = AROUND_THE_MODEL
 _BATCHED_SHARE = 0.1  # of a loop's turns call the model for more than one input
 
 
@@ -90,6 +90,9 @@ class Serving:
             self._thread.span = None
         return self._thread.span is not None
 
+    def has_requests(self) -> bool:
+        return self._requests > 0
+
     def handler_call(self, is_request: bool = True) -> Call | None:
         """One that runs inside another is a part of that one."""
         return None if self.is_working() else _HandlerCall(self, is_request)
@@ -121,7 +124,7 @@ class Serving:
 
         return leave
 
-    def on_wait(self, loop: CodeType | None) -> Call:
+    def on_wait(self, loop: CodeType | None, has_work: Callable[[], bool]) -> Call:
         """The server's own loop asks for more work. `loop` is its function, unless that is a coroutine."""
         if self.is_working() and (span := self._thread.span):
             self._turns.pop(id(span), None)
@@ -129,7 +132,7 @@ class Serving:
             self.end_request(span.request, is_counted=span.kind is not None)
             self._batched_turns += span.request.inputs > 1
             self.log.is_batched = self._batched_turns > _BATCHED_SHARE * self.log.count
-        return _Wait(partial(self._begin_turn, loop))
+        return _Wait(lambda: self._begin_turn(loop) if has_work() else None)
 
     def _begin_turn(self, loop: CodeType | None) -> None:
         self.drop_last_turns()
@@ -183,7 +186,7 @@ class Serving:
 
     def _end_step(self, span: _Span) -> None:
         without_model = POSTPROCESSING if self._model_calls > span.request.model_calls_before else PREPROCESSING
-        kind = span.kind or (without_model if self._model_calls else STEP)
+        kind = span.kind or (without_model if self._model_calls else MODEL)
         self._steps.end_request_step(kind, kind == without_model, has_overlapped=span.spans_before != self._spans_begun)
 
     def _note_working(self, change: int, is_known: bool = True) -> None:

@@ -3,6 +3,7 @@
 Where the script records those in a CUDA graph of its own, the replays of that graph are the steps.
 """
 
+import inspect
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -24,7 +25,7 @@ from diag.recording.observers.wrappers import Wrapper
 from diag.recording.schedule.runner import STEP
 from diag.recording.script.function_search import FunctionSearch
 from diag.recording.script.request_search import RequestSearch
-from diag.recording.script.serving import Serving
+from diag.recording.script.serving import MODEL, Serving
 
 if TYPE_CHECKING:
     from diag.recording.script.process import WatchedProcess
@@ -103,6 +104,11 @@ class StepFinder:
                 f"Nothing named '{self.wanted}' was called. --step takes 'optimizer', 'module', or the name of a "
                 "class, a function or a coroutine."
             )
+        if isinstance(self.source, CodeType) and self.source.co_flags & inspect.CO_NESTED:
+            return (
+                f"diag saw too few calls of {self.wanted}(). If that function is defined anew in each call of another, "
+                "diag follows only the first one, so give --step the outer function's name."
+            )
         return None
 
     def _choose(self, marker: Any, words: str, steps_before: int = 0) -> None:
@@ -129,7 +135,8 @@ class StepFinder:
         return None
 
     def _serve_call(self, serving: Serving, kind: str, begins_a_step: bool) -> Leave | None:
-        kind = STEP if kind in (TRAIN, EVAL) else kind
+        kind = MODEL if kind in (TRAIN, EVAL) else kind
+        serving.log.calls_outside += isinstance(self.source, CodeType) and not serving.has_requests()
         if not serving.is_working():
             return self._requests.on_lone_call(serving, kind)
         serving.on_model_call(kind, begins_a_step)

@@ -69,7 +69,7 @@ def whole_runs(results: Results) -> Iterator[Block]:
 
 
 def _whole_run(run: Run, whole: WholeRun) -> Iterator[Block]:
-    clocked = f"{whole.steps:,}, with {duration(whole.clocked_us)} outside those that diag timed or traced"
+    clocked = f"{whole.steps:,}. Those that diag only clocked took {duration(whole.clocked_us)}"
     yield Facts([pair for pair in (("steps", clocked), ("requests", requests_sentence(run))) if pair[1]])
     if drawn := plots.of_whole_run(whole, run.on_gpu):
         yield Figure("plots", drawn)

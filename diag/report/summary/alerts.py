@@ -17,7 +17,7 @@ _UNUSABLE_WIDTH = 0.5  # of the median; with a wider interval, the step's time i
 
 def alerts(results: Results, focus: Focus) -> Iterator[Block]:
     yield from map(Alert, _failures(results))
-    if results.interrupted:
+    if results.interrupted and not any(run.requests for run in results.runs):  # that is how a server ends
         yield Alert("The run was interrupted, so this report covers only what had finished.")
     yield from _simulation(results)
     wrong = (run for run in results.runs if has_wrong_outputs(run) and not run.has("output-mismatch"))

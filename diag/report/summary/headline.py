@@ -28,7 +28,8 @@ def _without_comparison(results: Results, focus: Focus) -> Answer:
     run = focus.run
     if run and (hang := next((finding for finding in run.findings if finding.code == "hang"), None)):
         where = f" at {place(hang)}" if hang.file else ""
-        return Answer(f"{run.name} hangs{where}.", f"Before that, it took {_time_of(run)}." if run.time_us() else "")
+        claim = "The ranks hang in their collectives." if hang.cause == "collective" else f"{run.name} hangs{where}."
+        return Answer(claim, f"Before that, it took {_time_of(run)}." if run.time_us() else "")
     if run and run.time_us() is not None:
         return _of_timed_runs(results, run, [problem for problem in focus.shown() if problem.run is run])
     if focus.problems:

@@ -15,10 +15,12 @@ _MAX_PARTS = 4
 def job(results: Results, focus: Focus) -> Iterator[Block]:
     if not (run := focus.run) or results.command == "compare":
         return
-    yield Paragraph(requests_sentence(run), priority=Priority.OVERVIEW)
+    counts = [other.requests.count for other in results.runs if other.requests and other.rank is None]
+    total = f"{len(counts)} processes served {sum(counts):,} in all." if len(counts) > 1 and run.requests else ""
+    yield Paragraph(f"{requests_sentence(run)} {total}".strip(), priority=Priority.OVERVIEW)
     if (whole := run.whole_run) and whole.stretches and not run.requests:
         shares = [f"{pause.share:.0%} for {pause_words(pause)}" for pause in whole.pauses[:_MAX_PARTS]]
-        pauses = f" Of their time, recurring pauses take {listed(shares)}." if shares else ""
+        pauses = f" Of their time, pauses take {listed(shares)}." if shares else ""
         priority = Priority.IMPORTANT if shares else Priority.MINOR
         yield Paragraph(f"{run.name} ran {plural(whole.steps, 'step')}.{pauses}", priority=priority)
     if whole and whole.later_traces and not run.has("slowdown"):

@@ -129,6 +129,8 @@ def _seen_while_timing(data: RunData, log: HostLog, graph_grows: bool) -> Verdic
 def _grows_by_a_fixed_amount(shapes: list[list[int]]) -> bool:
     """Batches that are sorted by length grow too, but by chance amounts."""
     added = np.diff([math.prod(shape) for shape in shapes])
+    if (added < 0).sum() > 1 and len({tuple(shape[1:]) for shape in shapes}) == 1:  # batch sizes that come round again
+        return False
     return len(added) >= MIN_STEPS and np.median(added) > 0 and (added == np.median(added)).mean() >= MOST_STEPS
 
 

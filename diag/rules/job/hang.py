@@ -30,7 +30,7 @@ _NOT_REACHED_FIX = (
 )
 _ALL_WAIT_FIX = (
     "Make every rank call the same collectives in the same order. Look for a branch on the rank or on the data, or for "
-    "loaders of different lengths. If they already do, check the network with NCCL_DEBUG=INFO."
+    "loaders of different lengths. If they already do, check the network. NCCL logs it with NCCL_DEBUG=INFO."
 )
 _WORKER_FIX = (
     "Give the read or the lock on this line a timeout. DataLoader(timeout=...) turns such a hang into an error."
@@ -136,8 +136,9 @@ class Job:
         if _is_in(culprit, _LOADER) and (worker := next(workers, None)):
             words = f"{who} waits for its DataLoader, whose worker (pid {worker.pid}) is at this line."
             at, fix, cause = location(worker), _WORKER_FIX, "loader-worker"
+        or_later = " or later" * any(each.is_from_outside or bool(each.unread) for each in culprit.snapshots)
         lead = (
-            f"No step has ended for {duration(self._standstill.still_us)}, since step {culprit.step:,}. "
+            f"No step has ended for {duration(self._standstill.still_us)}, since step {culprit.step:,}{or_later}. "
             f"The longest before took {duration(self._standstill.longest_us)}."
         )
         words = f"R{words[1:]}" if words.startswith("rank ") else words

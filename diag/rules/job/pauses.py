@@ -22,7 +22,7 @@ def recurring(clock: ClockLog, clocked_us: float, steps: int) -> Iterator[tuple[
     def finding(found: Pause, doing: str, at: Location, fix: str) -> Finding:
         return periodic_stall.RULE.finding(
             f"{doing} {found.count:,} times in {steps:,} steps, for about {duration(found.total_us / found.count)} "
-            f"each time. That is {found.share:.0%} of the job's time.",
+            f"each time. That is {found.share:.0%} of the steps' time.",
             at,
             amortized_us=found.total_us / steps,
             per_step=found.count / steps,
@@ -37,7 +37,9 @@ def recurring(clock: ClockLog, clocked_us: float, steps: int) -> Iterator[tuple[
     for each in filter(_is_the_programs_own, clock.pauses):
         activity, at = known_activity([each.sample]) or RUNS_LONG, each.sample.at
         found = pause(activity.cause, at, each.count, each.lost_us)
-        if found.share > LISTED_SHARE:
+        if found.count == 1 and found.share > STALL_SHARE:
+            yield found, None
+        elif found.count > 1 and found.share > LISTED_SHARE:
             yield (
                 found,
                 finding(found, f"This line {activity.doing}", at, activity.fix) if found.share > STALL_SHARE else None,
@@ -46,7 +48,7 @@ def recurring(clock: ClockLog, clocked_us: float, steps: int) -> Iterator[tuple[
 
 def _is_the_programs_own(pauses: Pauses) -> bool:
     """The machine's pauses, and long inputs, fall in the lines that fill every step."""
-    if pauses.count < 2 or not pauses.sample.at.file:
+    if not pauses.sample.at.file:
         return False
     is_long = pauses.lost_us / pauses.count > SURE_STALL_US
     if mostly([pauses.sample], THE_STEP_ITSELF):

@@ -34,15 +34,15 @@ _REMOVE_BYPASS = "Remove what torch names here, or move it out of the compiled f
 
 
 def find(data: RunData) -> Verdicts:
-    log = data.evidence.start_up
-    if not log or (compiling_us := sum(function.total_us for function in log.functions)) < LEAST_US:
+    log, start_up = data.evidence.start_up, data.run.start_up
+    if not (log and start_up) or (compiling_us := sum(function.total_us for function in log.functions)) < LEAST_US:
         return
-    lead = f"Compiling takes {duration(compiling_us)} of the {duration(log.total_us)} before the steady steps."
+    lead = f"Compiling takes {duration(compiling_us)} of the {duration(start_up.total_us)} before the steady steps."
     is_the_users_cache = data.evidence.is_script and not data.run.simulated  # diag may turn off or move another
     loses_cache = is_the_users_cache and log.cache_is_temporary and _missing(log, "empty") is not None
     found = _uncached(log, is_the_users_cache) or _new_shapes(data, compiling_us) or _whole_model(log)
     if found and loses_cache and found.cause != "cache-bypassed":
-        found.fix += " Also set TORCHINDUCTOR_CACHE_DIR to a folder that outlives the job."
+        found.fix += " Also move the cache out of the temporary folder, with TORCHINDUCTOR_CACHE_DIR."
     if not found and loses_cache:
         found = _finding("The compile cache was empty.", log.functions[0], _KEEP_CACHE, "cache-empty")
     if found:
@@ -103,6 +103,6 @@ def _whole_model(log: StartUpLog) -> Finding | None:
         f"The model is compiled as a whole, so each of its {block.count} {block.type} blocks is compiled separately.",
         function,
         f"Compile only the blocks, which share their code: `for block in {blocks}.children(): {compiling}`. "
-        "A step may get a little slower, so measure it again.",
+        "Each block is then a separate call, which can make a short step much slower, so measure it again.",
         "repeated-block",
     )

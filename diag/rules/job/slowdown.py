@@ -7,6 +7,7 @@ from diag.job_evidence import ClockLog
 from diag.results import Finding, LaterTrace
 from diag.rules import needs
 from diag.rules.host import step_growth
+from diag.rules.host.activities import PYTHON_LOOP
 from diag.rules.host.samples import THE_STEP_ITSELF, known_activity, mostly
 from diag.rules.rule import Rule
 from diag.units import duration
@@ -26,6 +27,7 @@ MAIN_LINE_SHARE = 0.4  # of the added time
 STANDS_OUT = 1.3  # times the growth of the rest of the step
 STILL_SLOW = 1.25  # times the early step
 _LEAST_SAMPLES, _NEW_LINE_SHARE = 3, 0.25
+_LONG_LOOP = 10_000  # runs of a line
 _SURE_SAMPLED_US = 20e3  # a sample waits up to 5 ms for the GIL, and so may land on a later line
 _AT_THAT_LINE = "Find what changes at this line from that step on. Do that work less often, or make it cheaper."
 _GROWING = "Look for a list, a file or a tensor that each step adds to, and that this line then reads in full."
@@ -46,7 +48,11 @@ class _Reason:
 def finding(change: PaceChange, clock: ClockLog, later: list[LaterTrace], early_lines: set[str], steps: int) -> Finding:
     """`early_lines` are those that the first trace saw, as file:line."""
     before, after = duration(change.before_us), duration(change.after_us)
-    reason = _from_a_trace(change, later) or _from_samples(change, clock, early_lines)
+    during = [each for each in later if change.first_step <= each.first_step <= (change.last_step or each.first_step)]
+    during = during[::-1] if change.is_gradual else during
+    reason = (
+        _from_lines(during) or _from_findings(change, during, early_lines) or _from_samples(change, clock, early_lines)
+    )
     if change.is_gradual:
         message = f"The steps keep getting slower: from {before} to {after} within {clock.steps:,} steps."
     else:
@@ -65,9 +71,23 @@ def finding(change: PaceChange, clock: ClockLog, later: list[LaterTrace], early_
     )
 
 
-def _from_a_trace(change: PaceChange, later: list[LaterTrace]) -> _Reason | None:
-    during = [each for each in later if change.first_step <= each.first_step <= (change.last_step or each.first_step)]
-    for trace in reversed(during) if change.is_gradual else during:
+def _from_findings(change: PaceChange, traces: list[LaterTrace], early_lines: set[str]) -> _Reason | None:
+    """Where the early or the later steps have no times for their lines."""
+    for trace in traces:
+        lead = f"In a trace from step {trace.first_step:,}"
+        if (loop := trace.most_run) and loop.runs >= _LONG_LOOP and f"{loop.file}:{loop.line}" not in early_lines:
+            at = Location(file=loop.file, line=loop.line, source=loop.source)
+            return _Reason(f"{lead}, Python ran this line at least {loop.runs:,} times.", at, PYTHON_LOOP.fix)
+        for found in trace.findings:
+            # It is longer than a whole early step, so it cannot have been there then.
+            if found.file and (found.cost_us or 0) > max(change.before_us, MAIN_LINE_SHARE * change.after_us):
+                at = Location(file=found.file, line=found.line, source=found.source, callers=tuple(found.callers))
+                return _Reason(f"{lead}, this line takes {duration(found.cost_us)}.", at, found.fix)
+    return None
+
+
+def _from_lines(traces: list[LaterTrace]) -> _Reason | None:
+    for trace in traces:
         early_us, later_us = trace.early_step_us, trace.step_us
         if not (trace.lines and early_us and later_us and later_us > STILL_SLOW * early_us):
             continue

@@ -40,4 +40,4 @@ async def main():
 
 asyncio.run(main())
 print(inspect.signature(handle), inspect.iscoroutinefunction(handle), inspect.getsource(handle), handle.__doc__)
-print(pickle.dumps(handle))
+print(pickle.dumps(handle), inspect.getfullargspec(handle))
