@@ -1,4 +1,4 @@
-"""One process of a job, from its import of torch to its end: its recordings, and the clock between them."""
+"""One process of a job, from its import of torch to its end: it hands each step to the recordings and the clock."""
 
 import atexit
 import multiprocessing.util
@@ -9,13 +9,11 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Literal
 
 from diag.errors import DiagError
-from diag.evidence import Evidence, Phase
 from diag.job_evidence import LaterRecording, Pulse, Snapshot
 from diag.recording import locations
 from diag.recording.failures import Fault, fault_of
@@ -24,16 +22,16 @@ from diag.recording.hooks.torch_internals import loader_worker_loop
 from diag.recording.instruments import accelerator
 from diag.recording.observers.layers import MODULE_CALL
 from diag.recording.observers.other_threads import stacks_now
-from diag.recording.plan import ScriptSettings, StepPlan
+from diag.recording.plan import ScriptSettings
 from diag.recording.recorder import is_from_signal_handler
 from diag.recording.script.clock import Clock, Step
 from diag.recording.script.identity import (
-    Identity,
     claim_identity,
     let_diag_read_stacks,
     own_identity,
     rank_of_this_process,
 )
+from diag.recording.script.recordings import Recordings
 from diag.recording.script.reporter import Reporter
 from diag.recording.script.script_run import ScriptRun
 from diag.recording.script.serving import Serving
@@ -47,9 +45,6 @@ _SEARCH_BESIDE_ANOTHER_S = 10  # in a process with no model, once another has st
 _IDLE_TRACE_S = 60  # a server's trace is saved once no request has come for this long
 _FORKS_HELPERS = re.compile(r"/torch/(utils/data|_inductor)/|/subprocess\.py$")
 _RANKS_END_TOGETHER = "With --stop, every rank ends after {} steps, but this rank needed more. Raise --traced."
-_FORKED_FROM_TRACED = (
-    "This process was forked from one that had run the profiler, whose threads it lacks. So diag only timed its steps."
-)
 
 
 class _ThreadState(threading.local):
@@ -58,18 +53,14 @@ class _ThreadState(threading.local):
 
 
 class WatchedProcess:
-    _first: ScriptRun | None
-    _run: ScriptRun | None
-
     def __init__(self, settings: ScriptSettings, is_the_script: bool) -> None:
-        self.settings, self.hooks = settings, ExitStack()
-        self.is_closed = self._may_not_trace = self._is_fork_of_a_rank = False
-        self._start_afresh(own_identity(settings) if is_the_script else None)
-        first = ScriptRun(settings.plan, self._new_evidence(), not settings.following.on_demand, lasting=self.hooks)
-        first.will_stop, first.roots.on_error = settings.stop, self.give_up
-        first.save_in(self._identity.folder if self._identity else None)
-        self._first = self._run = first
+        self.settings, self.hooks, self.recordings = settings, ExitStack(), Recordings(settings)
+        self.is_closed = self._is_fork_of_a_rank = False
+        self._start_afresh(is_the_script)
+        self.recordings.identity = own_identity(settings) if is_the_script else None
+        first = self.recordings.begin(lasting=self.hooks)
         self.roots, self.captures = first.roots, first.observers.captures
+        self.roots.on_error = self.give_up
         self.finder = StepFinder(self)
         StepHooks(self)
         if not is_the_script:  # it may turn out to be a DataLoader's spawned worker
@@ -81,34 +72,29 @@ class WatchedProcess:
         if settings.simulate:
             self._plain_excepthook, sys.excepthook = sys.excepthook, self._end_an_endless_loop
 
-    def _start_afresh(self, identity: Identity | None) -> None:
-        self._identity, self._is_the_script = identity, identity is not None
+    def _start_afresh(self, is_the_script: bool) -> None:
+        self._is_the_script = is_the_script
         self.pulse = Pulse(host=socket.gethostname(), pid=os.getpid(), traces_left=self.settings.following.max_traces)
         self.clock, self._thread, self._lock = Clock(self.pulse), _ThreadState(), threading.RLock()
         self.serving: Serving | None = None
         self.stepping: set[int] = set()  # the threads that are in a step
-        self._first = self._run = None
-        self._concluded: ScriptRun | None = None
         self._loop_at: locations.Frames | None = None
         self._last_loop_at: locations.Frames = []
         self._reporter: Reporter | None = None
         self._stopper: Stopper | None = None
         self._wanted_trace: Literal["slowdown", "request"] | None = None
-        self._disturbances, self._began_s, self._stepped_s = 0, time.monotonic(), time.monotonic()
+        self._began_s = self._stepped_s = time.monotonic()
 
     @property
     def run(self) -> ScriptRun:
-        """The latest recording. A forked child has none until it needs one."""
-        if self._run is None:
-            self._first = self._run = self._new_run(self.settings.plan, None, not self.settings.following.on_demand)
-        return self._run
+        return self.recordings.current()
 
     def is_measuring(self) -> bool:
-        return self._run is not None and not self._run.done
+        return self.recordings.is_measuring()
 
     def on_model_call(self) -> None:
-        if self._run and not self._run.done:
-            self._run.observers.start_up.on_model_call()
+        if self.recordings.is_measuring():
+            self.run.observers.start_up.on_model_call()
 
     def choose(self, words: str, steps_before: int) -> None:
         """The finder has settled on what marks a step, in place of whatever did."""
@@ -127,27 +113,17 @@ class WatchedProcess:
     def serve(self) -> Serving | None:
         """From now on the steps are a server's. A loop that came before, however long, was its warm-up."""
         with self._lock:
-            if (
-                self.serving is None
-                and self._identity
-                and not self.is_closed
-                and (self.settings.server or not self.finder.trains)
-            ):
+            may_serve = self._reporter and not self.is_closed and (self.settings.server or not self.finder.trains)
+            if may_serve and self.serving is None:
                 self.measure_again()
                 self.stepping, self.serving = set(), Serving(self)
                 self.clock.log.requests = self.serving.log
         return self.serving
 
     def measure_again(self, serves: bool = True) -> None:
-        """In place of what was measured. What the compiler did, and start-up, still hold."""
         with self._lock:
-            if self.run.done and (first := self._first):
-                self._first = self._run = self._new_run(first.plan, first.folder, not self.settings.following.on_demand)
-                self._run.evidence.compiler = first.evidence.compiler
-                self._run.evidence.start_up = first.evidence.start_up
-            self.run.restart(serves)
+            self.recordings.start_over(serves)
             self.clock.forget_steps()
-            self._disturbances += 1
 
     def loop_step(self, kind: str, is_extra: bool) -> None:
         """One step ends, and the next begins."""
@@ -177,27 +153,23 @@ class WatchedProcess:
     def _end_step(self, kind: str, is_extra: bool, has_overlapped: bool) -> None:
         if self.is_closed:
             return
-        run, thread, self._stepped_s = self.run, self._thread, time.monotonic()
-        first_steps = None if thread.was_measured or has_overlapped or not self._first else self._first.evidence
+        recordings, thread, self._stepped_s = self.recordings, self._thread, time.monotonic()
+        first = None if thread.was_measured or has_overlapped else recordings.first
         with self._lock:
-            if self.clock.end_step(thread.step, kind, is_extra, first_steps) and self.settings.following.watch:
-                self._wanted_trace = self._wanted_trace or "slowdown"
+            has_slowed = self.clock.end_step(thread.step, kind, is_extra, first.evidence if first else None)
+        if has_slowed and self.settings.following.watch:
+            self._wanted_trace = self._wanted_trace or "slowdown"
         if self.serving:
             self.stepping.discard(threading.get_ident())
-            self.serving.log.overlapped_steps += has_overlapped and run.measures_this_thread()
-        if not run.done:
-            self._disturbances += self._is_tracing()
-            run.step(kind, is_extra)
-            self._disturbances += self._is_tracing()
-        if run.done and run is not self._concluded:
-            self._conclude(run)
+            self.serving.log.overlapped_steps += has_overlapped and self.run.measures_this_thread()
+        recordings.step(kind, is_extra)
         if self._stopper:
             self._stop_if_due(self._stopper)
-        elif self._wanted_trace and run.done:
+        elif self._wanted_trace:
             self._trace_again(self._wanted_trace)
 
     def disturbances(self) -> int:
-        return self._disturbances
+        return self.recordings.disturbances
 
     def ask_for_trace(self) -> None:
         self._wanted_trace = "request"
@@ -220,14 +192,13 @@ class WatchedProcess:
         others = (stack for thread, stack in stacks_now().items() if thread not in self.stepping)
         if any(code is MODULE_CALL for stack in others for code, _ in stack):
             self.finder.look_for_another_model()
-        if not self.stepping and self._is_tracing() and time.monotonic() - self._stepped_s > _IDLE_TRACE_S:
-            self.run.close("No request came for a minute, so diag saved the trace as it was.")
-            self._conclude(self.run)
+        if not self.stepping and self.recordings.is_tracing() and time.monotonic() - self._stepped_s > _IDLE_TRACE_S:
+            self.recordings.cut_short("No request came for a minute, so diag saved the trace as it was.")
 
     def check_search(self) -> None:
         """Once a second, while the function that --step names has not been called."""
         searched_s, wanted = time.monotonic() - self._began_s, self.settings.step
-        has_model = self._run is not None and self._run.observers.start_up.has_model
+        has_model = self.recordings.latest is not None and self.run.observers.start_up.has_model
         is_elsewhere = searched_s > _SEARCH_BESIDE_ANOTHER_S and self.settings.has_steps()
         if self._is_the_script and searched_s > SEARCH_MINUTES * 60 and not is_elsewhere:
             self.give_up(DiagError(f"nothing named '{wanted}' was called in {SEARCH_MINUTES} minutes."))
@@ -244,78 +215,45 @@ class WatchedProcess:
 
     def close(self) -> None:
         was_closed, self.is_closed = self.is_closed, True
-        if not was_closed:
-            with self.hooks:
-                if self._run:
-                    self._run.close(self.finder.advice())
-                if self._reporter:
-                    self.pulse.has_ended = True
-                    self._reporter.close()
-                if self._identity and self._first and not self._first.evidence.timing.rounds_us:
-                    self._identity.give_way()
-
-    def _new_evidence(self) -> Evidence:
-        identity, settings = self._identity, self.settings
-        evidence = Evidence(name=identity.name if identity else settings.name, rank=identity.rank if identity else None)
-        evidence.options = {"step": settings.step, "simulate": settings.simulate}
-        return evidence
-
-    def _new_run(self, plan: StepPlan, folder: Path | None, traces: bool) -> ScriptRun:
-        evidence, before = self._new_evidence(), self._run
-        run = ScriptRun(plan, evidence, traces, is_from_start=False, roots=self.roots)
-        run.save_in(folder)
-        run.will_stop = self.settings.stop
-        if before:
-            evidence.environment["step"] = before.evidence.environment.get("step", "")
-            run.observers.loaders.in_use[:] = before.observers.loaders.in_use
-            run.keeps_discovering = before.keeps_discovering
-        if self._may_not_trace:
-            run.forbid_tracing(_FORKED_FROM_TRACED)
-        return run
+        if was_closed:
+            return
+        with self.hooks:
+            if self.recordings.latest:
+                self.run.close(self.finder.advice())
+            if self._reporter:
+                self.pulse.has_ended = True
+                self._reporter.close()
+        identity, first = self.recordings.identity, self.recordings.first
+        if identity and first and not first.evidence.timing.rounds_us:
+            identity.give_way()
 
     def _begin_reporting(self) -> bool:
         """At the first step, so that a process with no steps has neither a folder nor a thread."""
         with self._lock:
-            if self._reporter is None and not self.is_closed:
-                self._identity = self._identity or claim_identity(self.settings, self._is_fork_of_a_rank)
-                if identity := self._identity:
-                    self.run.evidence.name, self.run.evidence.rank = identity.name, identity.rank
-                    self.run.save_in(identity.folder)
-                    self._reporter = Reporter(self, identity.folder)
-                    self._stopper = Stopper(identity.folder, self._is_the_script) if self.settings.stop else None
-                    multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # its children skip atexit
-            return self._reporter is not None
-
-    def _is_tracing(self) -> bool:
-        return self.is_measuring() and self.run.recorder.phase in (Phase.TRACED, Phase.OBSERVED)
-
-    def _conclude(self, run: ScriptRun) -> None:
-        self._concluded = run
-        self._disturbances += 1
-        self.pulse.recordings_done += 1
-        self.roots.discover(run.keeps_discovering)
-        if run.cupti_stays and run is self._first and not self.settings.stop:  # now, since the report comes later
-            with suppress(OSError, ValueError):
-                print(f"diag: finished measuring. {run.cupti_stays}", file=sys.stderr)
+            if self._reporter or self.is_closed:
+                return not self.is_closed
+            if identity := self.recordings.identity or claim_identity(self.settings, self._is_fork_of_a_rank):
+                self.recordings.belong_to(identity)
+                self._reporter = Reporter(self, identity.folder)
+                self._stopper = Stopper(identity.folder, self._is_the_script) if self.settings.stop else None
+                multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # its children skip atexit
+            return identity is not None
 
     def _trace_again(self, reason: Literal["slowdown", "request"]) -> None:
         with self._lock:
-            self._wanted_trace, later = None, self.clock.log.later
-            if self.pulse.traces_left < 1 or not (self._identity and self.run.done):
+            if self.is_measuring():
                 return
-            self.pulse.traces_left -= 1
-            later.append(
-                LaterRecording(folder=f"later-{len(later) + 1}", first_step=self.clock.log.steps, reason=reason)
-            )
-            self._run = self._new_run(self.settings.plan.for_later(), self._identity.folder / later[-1].folder, True)
-            if self.serving:
-                self._run.restart(serves=True)
+            self._wanted_trace, later = None, self.clock.log.later
+            if self.pulse.traces_left > 0:
+                self.pulse.traces_left, folder = self.pulse.traces_left - 1, f"later-{len(later) + 1}"
+                later.append(LaterRecording(folder=folder, first_step=self.clock.log.steps, reason=reason))
+                self.recordings.trace_again(folder, serves=self.serving is not None)
 
     def _stop_if_due(self, stopper: Stopper) -> None:
         """Ranks end at a fixed step, however far each has measured: one that left first would fail the rest."""
         stopper.note_step()
         last_step = self.settings.plan.total + 1
-        is_a_rank = self._identity is not None and self._identity.rank is not None
+        is_a_rank = self.run.evidence.rank is not None
         if self.finder.steps >= last_step if is_a_rank and not self.serving else self.run.done and stopper.is_due():
             self.run.close(_RANKS_END_TOGETHER.format(last_step))
             accelerator.synchronize(*accelerator.devices_in_use())
@@ -328,19 +266,23 @@ class WatchedProcess:
         if self._stopper:
             self._stopper.leave()
         error = getattr(sys, "last_value", None)  # what the script died of
-        if self._first and isinstance(error, Exception) and (not was_closed or self._is_the_script):
-            self._first.explain(error)
+        if (
+            (first := self.recordings.first)
+            and isinstance(error, Exception)
+            and (not was_closed or self._is_the_script)
+        ):
+            first.explain(error)
 
     def _after_fork(self) -> None:
         """A child starts again, with the hooks that look for steps. A DataLoader's worker loses those too."""
         if self.is_closed:
             return
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
-        self._may_not_trace |= any(run.has_traced() for run in (self._first, self._run) if run)
+        self.recordings = self.recordings.for_forked_child()
         self._is_fork_of_a_rank = rank_of_this_process() is not None
         self.finder.close()
         self.roots.after_fork()
-        self._start_afresh(None)
+        self._start_afresh(is_the_script=False)
         let_diag_read_stacks(self.settings)
         if any(map(_FORKS_HELPERS.search, files)):
             return self.close()
@@ -351,7 +293,11 @@ class WatchedProcess:
         self, kind: type[BaseException], error: BaseException, stack: TracebackType | None
     ) -> None:
         """The simulator has stopped a loop whose steps diag has measured, so the script has nothing left to show."""
-        if self._identity and self._concluded and fault_of(error) == Fault.ENDLESS_READS:
+        if (
+            (identity := self.recordings.identity)
+            and self.recordings.finished
+            and fault_of(error) == Fault.ENDLESS_READS
+        ):
             self.close()
-            Stopper(self._identity.folder, self._is_the_script).end_the_job(self._identity.rank is not None)
+            Stopper(identity.folder, self._is_the_script).end_the_job(identity.rank is not None)
         self._plain_excepthook(kind, error, stack)

@@ -60,6 +60,7 @@ class Reporter:
 
     def _state(self) -> tuple[int, ...]:
         pulse = self._process.pulse
+        pulse.recordings_done = self._process.recordings.finished
         return pulse.recordings_done, pulse.steps_of_any_kind, pulse.requests_in_work
 
     def _save(self) -> None:

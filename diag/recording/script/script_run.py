@@ -245,7 +245,8 @@ class ScriptRun:
         try:
             with self.observers.stack:
                 self._schedule.close()
-                self._describe()
+                if self.folder:  # otherwise the process has no steps, and nothing is saved
+                    self._describe()
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
