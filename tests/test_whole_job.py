@@ -15,7 +15,7 @@ import pytest
 
 import diag
 from tests.support.handmade import codes, only
-from tests.support.running import DIAG, cli, files_holding, marked_line, wait_until, write
+from tests.support.running import DIAG, TORCHRUN, cli, files_holding, marked_line, wait_until, write
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -24,14 +24,6 @@ model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Linear(32, 1))
 """
 TRAINING = MODEL + "optimizer = torch.optim.SGD(model.parameters(), 0.001)\n"
 TRAINING += "def train():\n    model(torch.ones(4, 16)).sum().backward()\n    optimizer.step()\n"
-TORCHRUN = (
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-)
 
 
 @contextmanager

@@ -3,14 +3,13 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import diag
 from tests.support.handmade import codes, host_bound, only
-from tests.support.running import FAULTS, SAMPLES, cli, cli_json, write
+from tests.support.running import FAULTS, SAMPLES, TORCHRUN, cli, cli_json, write
 
 pytestmark = pytest.mark.simulator
 ASKS_FOR_CUDA = """
@@ -156,16 +155,8 @@ def test_each_rank_of_a_ddp_job_gets_a_gpu():
             optimizer.step()
         torch.distributed.destroy_process_group()
     """
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     words = ["-m", "diag", "run", "--simulate", "a100", "--out", "job", write("ddp.py", code)]
-    done = subprocess.run([*launcher, *words], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([*TORCHRUN, *words], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-2000:]
     for run in diag.load("job").runs:
         assert [row.count for row in run.kernels if "AllReduce" in row.name] == [1]

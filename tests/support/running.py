@@ -20,6 +20,14 @@ TRACES = Path(os.environ.get("DIAG_TRACES", ROOT.parent / "shared" / "traces"))
 MORE_TRACES = TRACES.with_name("more-traces")
 CASES = TRACES.with_name("cases")
 DIAG = [sys.executable, "-m", "diag"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 TINY = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))

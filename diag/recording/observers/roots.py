@@ -53,6 +53,7 @@ class RootWatch:
         on_error: OnError | None = None,
     ) -> None:
         self.on_call: OnRoot = lambda root, inputs: None
+        self.is_routine: Callable[[Any], bool] = lambda module: False  # such a call goes straight to torch
         self._recorder, self._wrappers, self._thread = recorder, wrappers, _ThreadState()
         self._roots: WeakValueDictionary[int, Any] = WeakValueDictionary()  # a script may build one for each request
         self._followed: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -174,7 +175,8 @@ class RootWatch:
             replace(self._descriptors, kind, "_call_impl", _CallImpl(kind, self._is_root, self._watch))
 
     def _is_root(self, module: Any) -> bool:
-        return (self._is_discovering or id(module) in self._reported()) and not self.is_running()
+        is_watched = self._is_discovering or (not self.is_routine(module) and id(module) in self._reported())
+        return is_watched and not self.is_running()
 
     def _withdraw(self) -> None:
         self._is_shown = False

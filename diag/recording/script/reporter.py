@@ -39,7 +39,11 @@ class Reporter:
     def _tick(self) -> float | None:
         process, now_s = self._process, time.monotonic()
         process.clock.look()
-        next_s = _SAMPLE_EARLY_EVERY_S if now_s - self._began_s < _EARLY_S else _SAMPLE_EVERY_S
+        next_s = (
+            _SAMPLE_EARLY_EVERY_S
+            if now_s - self._began_s < _EARLY_S and not process.is_measuring()
+            else _SAMPLE_EVERY_S
+        )
         if now_s - self._listened_s < _LISTEN_EVERY_S:
             return next_s
         self._listened_s = now_s

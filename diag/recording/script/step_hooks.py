@@ -23,6 +23,7 @@ class StepHooks:
         self._watch(torch.optim.Optimizer, "__init__", self._on_new_optimizer)
         self._watch(torch.optim.Optimizer, "__setstate__", self._on_new_optimizer)  # as in a spawned process
         process.roots.on_call = lambda root, inputs: process.finder.on_root(root, inputs)
+        process.roots.is_routine = lambda module: process.finder.is_routine(module)
         process.hooks.callback(lambda: process.finder.close())
 
     def _watch(self, owner: Any, name: str, on_call: Callable[..., Leave | None]) -> None:
