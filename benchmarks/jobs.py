@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import diag
 from benchmarks.measuring import DIAG, MODELS, SAMPLES, Figure, Workshop, within
 
-_STEP_US, _WIDTH, _TINY_WIDTH = 5000, 768, 4
+_STEP_US, _WIDTH = 5000, 768
 _PAIRS, _TURNS, _SKIPPED_TURNS = 7, 40, 4
 _START_UP_FAULTS = ("repeated-block", "dynamic-shape", "cache-bypassed", "cache-disabled", "cache-empty")
 
 
 def clock(shop: Workshop) -> Iterator[Figure]:
-    """A difference of 1% is lost in the noise of a 5 ms step, so its two parts are also measured by themselves."""
+    """Two processes differ by more than 1% anyway, so the clock's two parts are also measured by themselves."""
     pairs = [_in_turns(shop, _WIDTH, 20, "wall") for _ in range(_PAIRS)]
     slowdowns = sorted(statistics.median(watched / plain - 1 for plain, watched in turns) for turns in pairs)
     step_ms = statistics.median(plain for turns in pairs for plain, _ in turns) / 1e3
@@ -21,10 +21,12 @@ def clock(shop: Workshop) -> Iterator[Figure]:
     measured = f"{slowdown:+.1%} (median of {_PAIRS} pairs; {slowdowns[0]:+.1%} to {slowdowns[-1]:+.1%})"
     yield Figure(f"Slowdown of a step of {step_ms:.1f} ms", measured, "under 1%", slowdown < 0.01)
 
-    hooks_us = statistics.median(_added_us(shop, _TINY_WIDTH, 200, "wall") for _ in range(_PAIRS))
-    thread_us = _added_us(shop, _WIDTH, 100, "other-threads") * _STEP_US / (step_ms * 1e3)
-    share = (hooks_us + thread_us) / _STEP_US
-    measured = f"{share:.1%} ({hooks_us:.0f} µs in the hooks, {thread_us:.0f} µs in the hidden thread)"
+    runs = (shop.cost(*DIAG, "run", "--on-demand", MODELS / "bypassed_clock.py", _WIDTH) for _ in range(_PAIRS))
+    step_us, hooks_us = map(statistics.median, zip(*(map(float, run.output.split()[:2]) for run in runs), strict=True))
+    other_threads = _in_turns(shop, _WIDTH, 100, "other-threads")
+    thread_share = statistics.median(watched - plain for plain, watched in other_threads) / step_us
+    share = hooks_us / _STEP_US + thread_share
+    measured = f"{share:.1%} ({hooks_us:.0f} µs in the hooks, {thread_share:.1%} in the hidden thread)"
     yield Figure("The clock's own work, as a share of 5 ms", measured, "under 1%", share < 0.01)
 
 
@@ -35,10 +37,6 @@ def _in_turns(shop: Workshop, *arguments: object) -> list[tuple[float, float]]:
         shop.in_turns(*DIAG, "run", "--on-demand", *script) as watched,
     ):
         return [(plain(), watched()) for _ in range(_TURNS)][_SKIPPED_TURNS:]
-
-
-def _added_us(shop: Workshop, *arguments: object) -> float:
-    return statistics.median(watched - plain for plain, watched in _in_turns(shop, *arguments))
 
 
 def start_up(shop: Workshop) -> Iterator[Figure]:
