@@ -29,6 +29,7 @@ class LaterRecording(Struct, kw_only=True):
 
 class RequestLog(Struct, kw_only=True):
     marked_by: str = ""
+    waits_at: Location = Location()  # where the loop is the user's own
     is_model_call: bool = False  # diag found nothing around the model's call that marks a request
     is_batched: bool = False  # the server goes on working from one request to the next
     is_part: bool = False  # an event loop hands this work to a pool, so a request may be more

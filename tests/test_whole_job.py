@@ -234,6 +234,55 @@ def test_a_hang_that_keeps_the_gil_is_read_from_outside_and_stays_after_ctrl_c()
     assert only(diag.load("run").runs[0], "hang").line == marked_line(script)
 
 
+def test_a_batch_job_that_waits_for_its_prefetch_queue_is_told_so_first():
+    code = """
+import queue, threading
+batches = queue.Queue()
+threading.Thread(target=lambda: [(time.sleep(0.02), batches.put(torch.ones(16))) for _ in range(80)]).start()
+for _ in range(80):
+    model(batches.get())  # <- the fault
+"""
+    script = write("embed.py", MODEL + code)
+    assert cli("run", script).stdout.startswith(f"embed.py waits for work at embed.py:{marked_line(script)} for ")
+
+
+def test_a_loop_that_paces_itself_with_an_event_is_no_server():
+    code = "import threading\nfor _ in range(40):\n    threading.Event().wait(0.005)\n    model(torch.ones(16))\n"
+    cli("run", "--out", "run", write("camera.py", MODEL + code))
+    (run,) = diag.load("run").runs
+    assert (run.requests, run.time_us() > 5000) == (None, True)
+
+
+def test_a_server_that_tunes_its_model_once_stays_a_server():
+    code = """
+import concurrent.futures
+def handle(number):
+    model(torch.ones(16)).sum().backward()
+    if number == 50:
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        optimizer.step(), optimizer.step()
+with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    list(pool.map(handle, range(80)))
+"""
+    cli("run", "--out", "run", write("serve.py", MODEL + code))
+    (run,) = diag.load("run").runs
+    assert (run.requests.count, run.traced.steps) == (80, 5)
+
+
+def test_new_models_and_optimizers_for_each_fold_are_the_same_steps():
+    code = """
+for fold in range(3):
+    pair = [torch.nn.Linear(16, 1) for _ in range(2)]
+    optimizers = [torch.optim.SGD(each.parameters(), 0.001) for each in pair]
+    for _ in range(100):
+        for each, optimizer, seconds in zip(pair, optimizers, (0.001, 0.005)):
+            each(torch.ones(16)).backward(), time.sleep(seconds), optimizer.step()
+"""
+    cli("run", "--out", "run", write("folds.py", MODEL + code))
+    (run,) = diag.load("run").runs
+    assert (run.whole_run.steps, "slowdown" in codes(run)) == (300, False)
+
+
 def test_a_servers_second_model_is_found():
     code = """
 import concurrent.futures
@@ -459,7 +508,7 @@ with open("checkpoint", "wb", buffering=0) as file:
         file.write(bytes(100_000)), time.sleep(0.1)
 time.sleep(600)
 """
-    cli("run", "--stop", "--out", "run", write("s.py", MODEL + code))
+    cli("run", "--stop", "--out", "run", "--", sys.executable, write("s.py", MODEL + code))
     assert (len(diag.load("run").runs), Path("checkpoint").stat().st_size) == (2, 5_000_000)
 
 

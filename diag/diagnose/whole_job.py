@@ -11,7 +11,7 @@ from diag.diagnose.across_runs import forget_blind_spot
 from diag.errors import DiagError
 from diag.evidence import Evidence
 from diag.job_evidence import LATENCY_BASE, SLOWDOWN_RATIO, ClockLog, LaterRecording, RequestLog, Standstill
-from diag.results import LaterTrace, Requests, Run, Stretch, WholeRun
+from diag.results import Caller, LaterTrace, Requests, Run, Stretch, WholeRun
 from diag.rules.accepting import accept_in
 from diag.rules.apply import add_blind_spot, ordered, role_of
 from diag.rules.job import hang, pauses, slowdown
@@ -96,6 +96,7 @@ def _add_requests(run: Run, log: RequestLog) -> None:
     run.requests = Requests(
         unit="model call" if log.is_model_call else "task" if log.is_part else "batch" if log.is_batched else "request",
         marked_by=log.marked_by,
+        waits_at=Caller(log.waits_at.file, log.waits_at.line or 0) if log.waits_at.file else None,
         count=log.count,
         timed=sum(log.latencies.values()),
         median_us=_percentile_us(log.latencies, 0.5),

@@ -1,7 +1,6 @@
 """--stop: ends a script at once, with its workers. No `finally` block or exit handler runs, so none saves a model."""
 
 import ctypes
-import math
 import os
 import signal
 import socket
@@ -16,8 +15,10 @@ from typing import NoReturn
 import psutil
 
 MAX_SAVE_WAIT_S, MAX_RANK_WAIT_S = 30.0, 60.0
-HELPER_RUNS_ON_S = 5.0  # a child that still takes steps this long after it was measured is no brief helper
+# How long a child runs on once it has been measured.
+CHILD_WAIT_S = 5.0
 SIBLINGS_WAIT_S = 15.0  # a server's other workers may get too few requests to be measured
+HELPER_WAIT_S = 60.0  # a script's child may only be preparing its data
 _POLL_S = 0.1
 _LOG_QUIET_S, _SAVE_QUIET_S = 0.3, 10.0  # what has not changed for this long is taken to be idle
 _LOG_GROWTH_BYTES = 2**16  # a file that grows by this much in a moment is no log
@@ -44,14 +45,16 @@ class Stopper:
             with suppress(OSError):
                 (self._folder / _STEPPING).touch()
 
-    def is_due(self) -> bool:
+    def is_due(self, may_be_a_helper: bool) -> bool:
         """Once this process has been measured. A helper's model must not end the job before the main one has run."""
         self._measured_s = self._measured_s or time.monotonic()
         if self._is_the_script:
             return True
         self.leave()
         others = [mark.parent.name for mark in self._folder.parent.glob(f"*/{_STEPPING}")]
-        wait_s = math.inf if "script" in others else SIBLINGS_WAIT_S if others else HELPER_RUNS_ON_S
+        if "script" in others:  # it has steps of its own, and will end the job itself
+            return False
+        wait_s = HELPER_WAIT_S if may_be_a_helper else SIBLINGS_WAIT_S if others else CHILD_WAIT_S
         return time.monotonic() - self._measured_s > wait_s
 
     def leave(self) -> None:

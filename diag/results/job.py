@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from diag.results.findings import Finding
+from diag.results.findings import Caller, Finding
 
 COMPILE_STAGES = ("dynamo", "aot_autograd", "inductor", "kernel_compilation", "autotuning", "graph_capture", "thunder")
+_STARVED_BELOW = 0.8
 CacheReason = Literal["empty", "changed", "guards", "bypassed", "disabled"]
 
 
@@ -92,6 +93,7 @@ class WholeRun(Struct, kw_only=True):
 class Requests(Struct, kw_only=True):
     unit: Literal["request", "batch", "task", "model call"] = "request"
     marked_by: str  # what diag took for one
+    waits_at: Caller | None = None  # the line at which the user's own loop waits for work
     count: int
     timed: int  # those in the latencies: not the first few, nor any that diag's tracing held up
     median_us: float | None = None
@@ -99,6 +101,10 @@ class Requests(Struct, kw_only=True):
     first_token_us: float | None = None  # the median time until the first decode step
     utilisation: float | None = None  # the share of the time in which at least one request was being worked on
     most_at_once: int = 1
+
+    def may_be_starved(self) -> bool:
+        """A batch job that waits for its own data looks just like a server with few requests."""
+        return self.waits_at is not None and (self.utilisation or 1) < _STARVED_BELOW
 
 
 class Frame(Struct, frozen=True, kw_only=True):

@@ -43,7 +43,7 @@ for number in range(120):
     model(x)
 for _ in range(3):
     with torch.profiler.profile() as own:
-        model(x), torch.cuda.synchronize()
+        [model(x) for _ in range(20)], torch.cuda.synchronize()  # some releases of CUPTI lose the first few
     print(any(event.device_type.name == "CUDA" for event in own.events()), os.popen("echo $TEARDOWN_CUPTI").read())
 """
     done = cli("run", "--out", out, write("s.py", MODEL + code))

@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,7 +33,7 @@ class HostWatch:
         ran_s, runnable_us = time.thread_time(), process_state.runnable_us()
         began = self.step_began_s = time.perf_counter()
         try:
-            with timing_collections(log.collections, self._step_ends_s):
+            with timing_collections(log.collections, self._step_ends_s, self._is_in_a_step):
                 yield
         finally:
             if not self._recorder.is_forked:
@@ -54,6 +55,13 @@ class HostWatch:
         self.log.kinds.append(kind)
         self._step_ends_s.append(now)
         self.step_began_s, self.thread = now, None if self._recorder.evidence.serves else self.thread
+
+    def _is_in_a_step(self, at_s: float) -> bool:
+        """A server also collects garbage between the steps that are timed."""
+        if not self._recorder.evidence.serves:
+            return True
+        step = bisect(self._step_ends_s, at_s)
+        return step < len(self._step_ends_s) and at_s > self._step_ends_s[step] - self.log.steps_us[step] / 1e6
 
     def _note_waiting(self, ran_s: float, runnable_us: float | None) -> None:
         log = self.log

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,10 +23,12 @@ def is_detached_by_kineto() -> bool:
     return os.environ.get(_VARIABLE) == "1"
 
 
-def why_not_detach() -> str | None:
+def why_not_detach(serves: bool) -> str | None:
     """Kineto finalises CUPTI as the next CUDA call returns, on whichever thread, and takes no lock for it."""
     if _VARIABLE in os.environ:
         return f"{_VARIABLE} is set"
+    if serves:
+        return "a server's threads may call CUDA while they are detached"
     if torch.version.hip or is_before_cuda_12_6():
         return "detaching them is safe only from CUDA 12.6 on"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -37,19 +40,19 @@ def why_not_detach() -> str | None:
     return None
 
 
-def detach(device: torch.device) -> None:
-    """With a session of its own, since Kineto detaches only as one ends. The program never sees the variable."""
-    kineto.start(device, with_shapes=False, with_stacks=False)
+def stop_and_detach(device: torch.device) -> Any:
+    """In place of kineto.stop(), since Kineto detaches only as a session ends. The program never sees the variable."""
     before = _threads()
     os.putenv(_VARIABLE, "1")
     try:
-        kineto.stop()
+        trace = kineto.stop()
         kinetos, deadline = _threads() - before, time.monotonic() + _LONGEST_WAIT_S
         while kinetos & _threads() and time.monotonic() < deadline:  # it would hang the exit if no call came
             accelerator.synchronize(device)
             time.sleep(_CALL_EVERY_S)
     finally:
         os.unsetenv(_VARIABLE)
+    return trace
 
 
 def _threads() -> set[str]:

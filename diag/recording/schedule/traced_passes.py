@@ -119,6 +119,7 @@ def take_stacks(recording: Recording, watches_graphs: bool = True) -> Waiting[No
         batches, marks = recording.pace.steps_with_stacks(), (partial(_phase, "stacks"), lines.marking)
         try:
             yield from _kept_steps(recording, tracing, batches, evidence.tracing.stack_kinds, *marks)
+            recording.end_last_trace(tracing)
         finally:
             evidence.graphs.observed_steps += tracing.whole_steps * watches_graphs
 

@@ -47,6 +47,7 @@ class Tracing:
         self._most_events = min(self._allowed_events, affordable)
         self._longest_s = max(LONGEST_STEP_S, LONGEST_STEP_TIMES * longest_step_s)
         self.python_events: Callable[[], int] = lambda: 0
+        self.stop_profiler: Callable[[], Any] = kineto.stop
         self.on_saved: Callable[[], None] = lambda: None
         self.is_open = self._is_ending = False
         self.whole_steps = 0
@@ -192,7 +193,7 @@ class Tracing:
             with suppress(RuntimeError):  # the program may be dying of a CUDA error
                 accelerator.own_sync(*self._devices)  # also because CUPTI can deadlock if it stops under a kernel
         finally:
-            trace = kineto.stop()
+            trace = self.stop_profiler()
         if trace and self.whole_steps:
             save_trace(trace.save, self._file)
             self.on_saved()

@@ -78,7 +78,7 @@ class Clock:
         log, us = self.log, (time.perf_counter() - step.began_s) * 1e6 if step else 0
         self.running = None
         log.steps += not is_extra
-        log.pulse.steps_of_any_kind, log.pulse.stepped_at_s = log.pulse.steps_of_any_kind + 1, time.time()
+        self.note_progress()
         log.pulse.longest_us = max(log.pulse.longest_us, us)
         is_evaluating = kind == EVAL and is_extra
         was_evaluating, self._was_evaluating = self._was_evaluating, is_evaluating
@@ -96,6 +96,10 @@ class Clock:
             self._unsampled[length] = count + 1, total_us + lost_us
         self._latest = series if not is_extra or kind.startswith(TRAIN) else self._latest
         return series.has_slowed()
+
+    def note_progress(self) -> None:
+        pulse = self.log.pulse
+        pulse.steps_of_any_kind, pulse.stepped_at_s = pulse.steps_of_any_kind + 1, time.time()
 
     def forget_steps(self) -> None:
         """What was taken for steps was not."""

@@ -44,6 +44,7 @@ SEARCH_MINUTES = 10  # for the function that --step names
 _SEARCH_BESIDE_ANOTHER_S = 10  # in a process with no model, once another has steps
 _IDLE_TRACE_S = 60  # a server's trace is saved once no request has come for this long
 _FORKS_HELPERS = re.compile(r"/torch/(utils/data|_inductor)/|/subprocess\.py$")
+_STOPPED_BY_A_CHILD = "--stop ended the job a minute after this child was measured. The script itself had no steps yet."
 _RANKS_END_TOGETHER = "With --stop, every rank ends after {} steps, but this rank needed more. Raise --traced."
 
 
@@ -73,7 +74,7 @@ class WatchedProcess:
             self._plain_excepthook, sys.excepthook = sys.excepthook, self._end_an_endless_loop
 
     def _start_afresh(self, is_the_script: bool) -> None:
-        self._is_the_script = is_the_script
+        self._is_the_script, self._has_served = is_the_script, False
         self.pulse = Pulse(host=socket.gethostname(), pid=os.getpid(), traces_left=self.settings.following.max_traces)
         self.clock, self._thread, self._lock = Clock(self.pulse), _ThreadState(), threading.RLock()
         self.serving: Serving | None = None
@@ -116,7 +117,7 @@ class WatchedProcess:
             may_serve = self._reporter and not self.is_closed and (self.settings.server or not self.finder.trains)
             if may_serve and self.serving is None:
                 self.measure_again()
-                self.stepping, self.serving = set(), Serving(self)
+                self.stepping, self.serving, self._has_served = set(), Serving(self), True
                 self.clock.log.requests = self.serving.log
         return self.serving
 
@@ -177,7 +178,8 @@ class WatchedProcess:
     def snapshot(self) -> Snapshot:
         """Between the calls of a loop that does not train, all that is known is that no further call has come."""
         snapshot = take_snapshot(set(self.stepping), may_ask_device=not self.captures.has_begun())
-        is_in_loop = self.finder.trains and any(is_in_loop_of(self._last_loop_at, each) for each in set(self.stepping))
+        only_trains = self.finder.trains and not self._has_served
+        is_in_loop = only_trains and any(is_in_loop_of(self._last_loop_at, each) for each in set(self.stepping))
         snapshot.is_in_step = is_in_loop or self.serving is not None or self.roots.is_running_anywhere()
         return snapshot
 
@@ -254,8 +256,16 @@ class WatchedProcess:
         stopper.note_step()
         last_step = self.settings.plan.total + 1
         is_a_rank = self.run.evidence.rank is not None
-        if self.finder.steps >= last_step if is_a_rank and not self.serving else self.run.done and stopper.is_due():
+        may_be_a_helper = not (self.serving or self.settings.is_command)
+        if is_a_rank and not self.serving:
+            is_due = self.finder.steps >= last_step
+        else:
+            is_due = self.run.done and stopper.is_due(may_be_a_helper)
+        if is_due:
             self.run.close(_RANKS_END_TOGETHER.format(last_step))
+            if may_be_a_helper and not (is_a_rank or self._is_the_script):
+                self.run.recorder.warn(_STOPPED_BY_A_CHILD)
+                self.run.save()
             accelerator.synchronize(*accelerator.devices_in_use())
             self.close()
             stopper.end_the_job(with_other_ranks=is_a_rank)

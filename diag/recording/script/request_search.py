@@ -21,15 +21,16 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from diag.evidence import Location
 from diag.recording import locations
 from diag.recording.hooks.functions import Call, function_of, watch_function
 from diag.recording.hooks.patching import Leave, OnError
 from diag.recording.instruments.call_kinds import DECODE
 from diag.recording.observers.other_threads import stacks_now
 from diag.recording.schedule.runner import STEP
-from diag.recording.script.serving import Serving, is_alive
+from diag.recording.script.serving import Serving, Wait, is_alive
 
 MAX_LOOKS, MAX_HANDLER_SEARCHES = 300, 24  # so that a loop soon pays nothing
 _MAX_EARLY_CALLS = 64
@@ -49,9 +50,18 @@ _ASYNCIO = os.path.dirname(asyncio.__file__)
 _POOL, _THREAD = _WorkItem.run.__code__, threading.Thread.run.__code__
 
 
+class _Waited(NamedTuple):
+    """A wait that brought work."""
+
+    stack: list[CodeType]
+    place: str
+    at: Location
+    was_idle: bool
+
+
 class _ThreadState(threading.local):
     runs_the_model = False
-    waited_in: tuple[list[CodeType], str, bool] | None = None  # the stack, its place in words, and whether it was idle
+    waited_in: _Waited | None = None
 
 
 class RequestSearch:
@@ -92,7 +102,10 @@ class RequestSearch:
                 watch_function(self._stack, wait, self._on_wait, self._on_error)
         if thread not in self._callers[-1:]:
             self._callers = [*self._callers[-_SURE_THREAD_CHANGES:], thread]
-        context = (thread, asyncio._get_running_loop() and id(asyncio.current_task()))
+        context = (
+            thread,
+            weakref.ref(task) if (task := asyncio._get_running_loop() and asyncio.current_task()) else None,
+        )
         before, self._context = self._context, context
         waited_in, self._thread.waited_in = self._thread.waited_in, None
         if self._looks_left > 0 and (context != before or waited_in or self._serving):
@@ -109,10 +122,10 @@ class RequestSearch:
             return None
         return serving.lone_model_call(kind, is_request=log.is_model_call)
 
-    def _examine(self, frames: list[FrameType], waited_in: Any, is_same_task: bool) -> None:
+    def _examine(self, frames: list[FrameType], waited_in: _Waited | None, is_same_task: bool) -> None:
         codes = [frame.f_code for frame in frames]
         if waited_in and (is_same_task or not any(map(_is_coroutine, codes))):
-            waiting, place, was_idle = waited_in
+            waiting, place, at, was_idle = waited_in
             shared = sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(waiting, codes, strict=False)))
             is_own_loop = any(map(_is_users, waiting[max(shared - 1, 0) :])) or any(map(_is_coroutine, codes))
             if not is_own_loop and (handlers := [frame for frame in frames[shared:] if _is_users(frame.f_code)]):
@@ -128,6 +141,8 @@ class RequestSearch:
                 if self._waits[waiting[-1]] >= _SURE_WAITS:
                     self._handlers -= set(codes)  # none of these marks the requests
                     self._begin(f"one turn of the loop that waits at {place}", set(waiting[:shared]), by_turns=True)
+                    if self._serving and is_own_loop and not self.named:
+                        self._serving.log.waits_at = at
                 return None
         if handler := self._dispatched(frames):
             self._is_part |= _POOL in codes and _has_event_loop()
@@ -150,7 +165,8 @@ class RequestSearch:
             otherwise = next((frame for frame in inside if not locations.is_torch(frame.f_code.co_filename)), None)  # type: ignore[assignment]
         else:
             return None
-        return next((frame for frame in inside if _is_users(frame.f_code)), otherwise)
+        watchable = (frame for frame in inside if not frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+        return next((frame for frame in watchable if _is_users(frame.f_code)), otherwise)
 
     def _try_handler(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -189,29 +205,30 @@ class RequestSearch:
 
     def _on_wait(self, waiting_on: Any, /, block: object = True, *_: Any, **__: Any) -> Call | None:
         is_event = isinstance(waiting_on, threading.Event)
-        if not (self._thread.runs_the_model and (block or is_event)):
+        blocks = waiting_on.getblocking() if isinstance(waiting_on, socket.socket) else block or is_event
+        if not (self._thread.runs_the_model and blocks):
             return None
         caller = sys._getframe(1)
         while locations.is_observer(caller.f_code.co_filename) and caller.f_back:
             caller = caller.f_back
         if is_event and locations.is_standard(caller.f_code.co_filename):  # as for a thread's start or a pool's result
             return None
+        has_work = waiting_on.is_set if is_event else lambda: True
         if self._serving and self._waits[caller.f_code] >= _SURE_WAITS:
-            has_work = waiting_on.is_set if is_event else lambda: True
-            return None if self.named else self._serving.on_wait(self._loops[caller.f_code], has_work)
+            return None if self.named else Wait(self._serving.on_wait(self._loops[caller.f_code]), has_work)
         if self._looks_left > 0 and not (self._serving and self._serving.is_working()):
             self._looks_left -= 1
             codes = [frame.f_code for frame in _frames()]
             if not any(code.co_filename.endswith(_PART_OF_A_STEP) for code in codes):
-                at = (locations.users_stack() or [(caller.f_code.co_filename, caller.f_lineno)])[-1]
-                self._turn += 1
+                at = locations.locate(locations.users_stack())
+                place = f"{os.path.basename(at.file or caller.f_code.co_filename)}:{at.line or caller.f_lineno}"
                 # A library's server has already waited in select() by the time that it accepts.
-                self._thread.waited_in = (
-                    codes,
-                    f"{os.path.basename(at[0])}:{at[1]}",
-                    not isinstance(waiting_on, socket.socket),
-                )
+                waited = _Waited(codes, place, at, was_idle=not isinstance(waiting_on, socket.socket))
+                return Wait(partial(self._note_wait, waited), has_work)
         return None
+
+    def _note_wait(self, waited: _Waited) -> None:
+        self._thread.waited_in, self._turn = waited, self._turn + 1
 
 
 def _frames() -> list[FrameType]:

@@ -15,11 +15,9 @@ import torch
 from diag import store
 from diag.errors import DiagError
 from diag.evidence import Evidence, Phase, Probe, TimingLog, TracingLog
-from diag.gpus import is_simulated
 from diag.privacy import redact
 from diag.recording import locations
 from diag.recording.failures import Fault, fault_of, simulation_hint
-from diag.recording.hooks import kineto
 from diag.recording.hooks.torch_internals import is_in_backward
 from diag.recording.instruments import accelerator
 from diag.recording.observers.model_inputs import InputWatch
@@ -141,6 +139,7 @@ class ScriptRun:
         program = Program(self.roots.modules, self._devices, self.roots.forward_ranges)
         self._recording = Recording(self.observers, program, self.pace, self.folder or Path())
         self._recording.is_traceable = self._why_untraced is None
+        self._recording.wants_cupti_detached = True
         self._schedule = Schedule(self._recording, self._passes)
         self.roots.discover()
         self._schedule.resume()
@@ -186,17 +185,13 @@ class ScriptRun:
             self.save()  # between turns, in case the script is killed
             self._schedule.resume()
         if self._schedule.is_finished:
-            self._detach_cupti()
+            self._note_whether_cupti_stays()
             self.close()
 
-    def _detach_cupti(self) -> None:
-        device = self._recording.devices[0]
-        if self.has_traced() and device.type == "cuda" and not (self.will_stop or is_simulated(self.evidence.device)):
-            reason = "a server's threads may call CUDA while they are detached" if self.evidence.serves else None
-            if reason := reason or cupti.why_not_detach():
-                self.cupti_stays = None if cupti.is_detached_by_kineto() else _CUPTI_STAYS.format(reason)
-            elif not (is_in_backward() or kineto.is_profiling()):
-                cupti.detach(device)
+    def _note_whether_cupti_stays(self) -> None:
+        why = self._recording.why_cupti_stays
+        if why and self._recording.has_cupti() and not (self.will_stop or cupti.is_detached_by_kineto()):
+            self.cupti_stays = _CUPTI_STAYS.format(why)
 
     def _follow_thread(self) -> bool:
         """Whether the schedule can go on from here. While the profiler runs, it can only on the profiler's thread."""

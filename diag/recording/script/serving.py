@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Protocol
 
@@ -124,15 +125,18 @@ class Serving:
 
         return leave
 
-    def on_wait(self, loop: CodeType | None, has_work: Callable[[], bool]) -> Call:
-        """The server's own loop asks for more work. `loop` is its function, unless that is a coroutine."""
+    def on_wait(self, loop: CodeType | None) -> Callable[[], None]:
+        """The server's own loop asks for more work. Returns what to call if it gets some.
+
+        `loop` is the function that the loop is in, unless that is a coroutine.
+        """
         if self.is_working() and (span := self._thread.span):
             self._turns.pop(id(span), None)
             self.end_span()
             self.end_request(span.request, is_counted=span.kind is not None)
             self._batched_turns += span.request.inputs > 1
             self.log.is_batched = self._batched_turns > _BATCHED_SHARE * self.log.count
-        return _Wait(lambda: self._begin_turn(loop) if has_work() else None)
+        return partial(self._begin_turn, loop)
 
     def _begin_turn(self, loop: CodeType | None) -> None:
         self.drop_last_turns()
@@ -224,12 +228,12 @@ class _HandlerCall(Call):
             self._serving.end_request(self._request, is_counted=True)
 
 
-class _Wait(Call):
-    def __init__(self, on_work: Callable[[], object]) -> None:
-        self._on_work = on_work
+class Wait(Call):
+    def __init__(self, on_work: Callable[[], None], has_work: Callable[[], bool]) -> None:
+        self._on_work, self._has_work = on_work, has_work
 
     def ended(self, has_failed: bool) -> None:
-        if not has_failed:  # a timeout brings no work
+        if not has_failed and self._has_work():  # a timeout brings none
             self._on_work()
 
 

@@ -24,13 +24,14 @@ from diag.recording.observers.roots import MAX_ROOTS
 from diag.recording.observers.wrappers import Wrapper
 from diag.recording.schedule.runner import STEP
 from diag.recording.script.function_search import FunctionSearch
+from diag.recording.script.optimizers import Optimizers
 from diag.recording.script.request_search import RequestSearch
 from diag.recording.script.serving import MODEL, Serving
 
 if TYPE_CHECKING:
     from diag.recording.script.process import WatchedProcess
 
-_REBUILDS = 8
+_REBUILDS, _MAX_REDISCOVERIES = 8, 32
 
 
 class _CallSite(NamedTuple):
@@ -69,9 +70,10 @@ class StepFinder:
         self._has_replayed = False  # since the graphed model's last eager call
         self._kind = TRAIN  # of the step that is under way
         self._trained: set[int] = set()
-        self._optimizers: list[int] = []  # those that end a step of their own, as a GAN's two do
+        self._optimizers = Optimizers()
+        self._rediscoveries, self._discovers_until = 0, -1
+        self._tuning = 0, 0  # a server's count of requests, and the optimizer's steps since that last changed
         self._has_run_forward = False  # in this step
-        self._newest_optimizer = 0
         self._trains_at: locations.Frames = []
         self._is_capturing = process.captures.is_capturing
         self._requests = RequestSearch(process.serve, process.give_up)
@@ -175,31 +177,38 @@ class StepFinder:
         return None if had_replayed else self._call_step(TRAIN)
 
     def on_new_optimizer(self, optimizer: Any) -> None:
-        self.trains, self._newest_optimizer = True, id(optimizer)
+        self.trains = True
+        self._optimizers.on_new(optimizer)
+        if self._follows_optimizer and self._rediscoveries < _MAX_REDISCOVERIES:  # it may come with a new model
+            self._rediscoveries, self._discovers_until = self._rediscoveries + 1, self.steps + 2
+            self._process.roots.discover()
 
     def on_optimizer_step(self, optimizer: Any) -> None:
-        self.trains, identity = True, _Identity.of(optimizer)
-        if not self.has_optimizer:
+        self.trains, process = True, self._process
+        if not self.has_optimizer or (process.serving and not self._has_turned_to_training(process.serving)):
             return
         if self._is_capturing():
             self._captured_a_step = True
             return
         if not self._follows_optimizer:
             self._requests.close()
-            self._choose(identity, f"one {type(optimizer).__name__}.step()")
-        elif id(optimizer) == self._newest_optimizer and type(optimizer) is self.source.kind:
-            # Made since the last step, as for each fold or each image: it takes the place of the one before.
-            self._optimizers[:1], self.source = [id(optimizer)], identity
-        self._newest_optimizer, self._source_thread = 0, threading.get_ident()
-        if identity == self.source or (self._has_run_forward and self.wanted is None):
-            self._end_training_step(identity)
+            self._choose(_Identity.of(optimizer), f"one {type(optimizer).__name__}.step()")
+        number, self._source_thread = self._optimizers.on_step(optimizer), threading.get_ident()
+        if number == 1 or (self._has_run_forward and self.wanted is None):
+            self._kind = TRAIN if number == 1 else f"train (optimizer {number})"
+            self._step(is_extra=number > 1)
+        else:
+            process.clock.note_progress()
+        if self.steps == self._discovers_until and not process.is_measuring():
+            self._discovers_until = -1
+            process.roots.discover(False)
 
-    def _end_training_step(self, optimizer: _Identity) -> None:
-        if optimizer.address not in self._optimizers:
-            self._optimizers.append(optimizer.address)
-        number = self._optimizers.index(optimizer.address) + 1
-        self._kind = TRAIN if number == 1 else f"train (optimizer {number})"
-        self._step(is_extra=optimizer != self.source)
+    def _has_turned_to_training(self, serving: Serving) -> bool:
+        """A few calls in a pool may have come before the training. A server that tunes its model is still a server."""
+        count, steps = self._tuning
+        self._tuning = serving.log.count, steps + 1 if count == serving.log.count else 1
+        was_brief = not (self._process.recordings.finished or serving.is_working())
+        return not self._process.settings.server and (was_brief or self._tuning[1] > self._process.settings.plan.total)
 
     def _between_optimizer_steps(self, root: Any, inputs: tuple[Any, ...]) -> None:
         """An evaluation pass would otherwise be part of the next training step."""
@@ -243,7 +252,8 @@ class StepFinder:
         self._process.on_model_call()
         if self._search:
             self._search.on_model_call()
-        if self.has_optimizer and self.wanted is None and id(root) not in self._trained and _is_training_model(root):
+        is_known = id(root) in self._trained and self._process.roots.follows(root)  # an address may be used again
+        if self.has_optimizer and self.wanted is None and not is_known and _is_training_model(root):
             self._trained.add(id(root))
             self._process.roots.follow(root)
         if self._is_capturing():

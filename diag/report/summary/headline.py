@@ -49,6 +49,12 @@ def _without_comparison(results: Results, focus: Focus) -> Answer:
 def _of_timed_runs(results: Results, run: Run, problems: list[Problem]) -> Answer:
     times_us = [other.time_us() or 0 for other in results.runs if other.time_us() is not None]
     sentence, *more = _of_run(run, problems)
+    if (requests := run.requests) and requests.waits_at and requests.may_be_starved():
+        more = [f"While it works, {sentence}", *more]
+        sentence = (
+            f"{run.name} waits for work at {place(requests.waits_at)} for {1 - (requests.utilisation or 0):.0%} of the "
+            "time. For a server that is idle time, and for a batch job it is the bottleneck."
+        )
     if len(times_us) > 1 and not run.has("straggler-rank"):
         are_ranks = len({other.rank for other in results.runs if other.time_us()} - {None}) == len(times_us)
         least, most = duration(min(times_us)), duration(max(times_us))

@@ -65,6 +65,8 @@ def _as_advice(run: Run, prediction: Prediction) -> str:
 
 
 def _why_not_clean(run: Run) -> str:
+    if run.requests and run.requests.may_be_starved():
+        return "it does not see what supplies the work. In a batch job, make that faster, or run more of it."
     if is_much_unexplained(run) and (run.on_gpu or run.machine_has_gpu):
         return f"the trace explains too little to call the step clean. {UNEXPLAINED_IDLE}"
     if run.bound == "unknown":
