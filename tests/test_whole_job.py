@@ -283,6 +283,20 @@ for fold in range(3):
     assert (run.whole_run.steps, "slowdown" in codes(run)) == (300, False)
 
 
+def test_a_request_that_calls_the_model_many_times_counts_once():
+    code = """
+import concurrent.futures
+def handle():
+    for _ in range(20):
+        model(torch.ones(16))
+with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    for _ in range(10):
+        pool.submit(handle).result()
+"""
+    cli("run", "--out", "run", write("serve.py", MODEL + code))
+    assert diag.load("run").runs[0].requests.count in (10, 11), "diag knows no handler yet at the first two calls"
+
+
 def test_a_servers_second_model_is_found():
     code = """
 import concurrent.futures

@@ -80,6 +80,7 @@ class RequestSearch:
         ] = []  # of the latest calls, where each was not the one before
         self._early_calls: list[tuple[set[CodeType], int]] = []  # each with its stack, and its turn of any loop
         self._turn = self._misses = 0
+        self._under_way: set[int] = set()  # handlers' frames that began before the watch, and have been counted
         self._is_part = False
         self._is_watching_waits = False
 
@@ -89,7 +90,7 @@ class RequestSearch:
     def note_early_call(self, kind: str, about_to_run: Iterable[CodeType] = ()) -> None:
         """Before diag knows the handler. They still count as requests."""
         is_unmarked = not self._serving or self._serving.log.is_model_call
-        if kind != DECODE and is_unmarked and len(self._early_calls) < _MAX_EARLY_CALLS:
+        if kind != DECODE and is_unmarked and len(self._early_calls) < _MAX_EARLY_CALLS and self._is_new_request():
             self._turn += not self._is_watching_waits
             self._early_calls.append(({*(frame.f_code for frame in _frames()), *about_to_run}, self._turn))
 
@@ -118,9 +119,16 @@ class RequestSearch:
         if not (self.named or log.marked_by):
             log.marked_by, log.is_model_call = "one call of the model", True
         if not (self.named or log.is_model_call) and any(frame.f_code in self._handlers for frame in _frames()):
-            log.count += kind != DECODE  # this request began before its handler was watched
+            log.count += self._is_new_request()  # this one began before its handler was watched
             return None
         return serving.lone_model_call(kind, is_request=log.is_model_call)
+
+    def _is_new_request(self) -> bool:
+        """One request may call the model many times."""
+        frames = {id(frame) for frame in _frames() if frame.f_code in self._handlers}
+        is_new = not (frames and frames <= self._under_way) or bool(self._waits or self._misses > 1)
+        self._under_way |= frames if len(self._under_way) < _MAX_EARLY_CALLS else set()
+        return is_new
 
     def _examine(self, frames: list[FrameType], waited_in: _Waited | None, is_same_task: bool) -> None:
         codes = [frame.f_code for frame in frames]
@@ -173,6 +181,7 @@ class RequestSearch:
         may_be_another = bool(code.co_freevars) or code not in self._handlers  # closures share their code
         if code is not self.named and may_be_another and self._searches_left:
             self._handlers.add(code)
+            self._under_way.add(id(frame))
             self._searches_left -= 1
             if function := function_of(frame):
                 name = function.__qualname__.replace(".<locals>", "")
