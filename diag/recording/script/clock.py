@@ -46,7 +46,7 @@ class _Samples:
             self.stacks, self._every = self.stacks[::2], 2 * self._every
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     thread: int
     began_s: float
@@ -68,7 +68,7 @@ class Clock:
         self._was_evaluating = False
 
     def begin_step(self, is_clocked: bool) -> Step:
-        long_us = self._latest.long_step_us() if self._latest and is_clocked else float("inf")
+        long_us = self._latest.long_step_us if self._latest and is_clocked else float("inf")
         step = Step(threading.get_ident(), time.perf_counter(), long_us)
         self.running = step if is_clocked else None
         return step
@@ -79,7 +79,8 @@ class Clock:
         self.running = None
         log.steps += not is_extra
         self.note_progress()
-        log.pulse.longest_us = max(log.pulse.longest_us, us)
+        if us > log.pulse.longest_us:
+            log.pulse.longest_us = us
         is_evaluating = kind == EVAL and is_extra
         was_evaluating, self._was_evaluating = self._was_evaluating, is_evaluating
         if not (step and first_steps):

@@ -17,8 +17,8 @@ _MOST_STEPS_AHEAD = 200
 class PaceSeries:
     def __init__(self, is_asynchronous: bool, timed_us: float | None) -> None:
         self.stretches: list[Stretch] = []
-        self.usual_us = timed_us
-        self._is_asynchronous = is_asynchronous
+        self._set_usual(timed_us)
+        self._is_asynchronous, self._enough_us = is_asynchronous, _GPU_BLOCK_US if is_asynchronous else _BLOCK_US
         self._block: list[float] = []
         self._block_us, self._first_step = 0.0, 0
         self._blocks_per_stretch, self._blocks_in_last = 1, 0
@@ -28,20 +28,21 @@ class PaceSeries:
         self._slow: list[Stretch] = []
         self._alarms = 0
 
-    def long_step_us(self) -> float:
-        usual_us = self.usual_us
-        return max(_LONG_STEP_TIMES * usual_us, usual_us + _LEAST_PAUSE_US) if usual_us else float("inf")
+    def _set_usual(self, us: float | None) -> None:
+        self.usual_us = us
+        self.long_step_us = max(_LONG_STEP_TIMES * us, us + _LEAST_PAUSE_US) if us else float("inf")
 
     def add(self, step: int, us: float) -> float:
         """Returns the time that this step lost, if it was a long one."""
-        lost_us = self._lost_us(us)
+        lost_us = self._lost_us(us) if self._is_asynchronous or us > self.long_step_us else 0
         if not self._block:
             self._first_step = step
         self._block.append(us)
         self._block_us += us
-        steps, enough_us = len(self._block), _GPU_BLOCK_US if self._is_asynchronous else _BLOCK_US
-        is_full = steps >= _BLOCK_STEPS and (self._block_us >= enough_us or steps >= _MOST_BLOCK_STEPS)
-        if is_full or (steps >= _BLOCK_STEPS // 4 and self._block_us >= _LONG_BLOCK_US):
+        if (steps := len(self._block)) >= _BLOCK_STEPS:
+            if self._block_us >= self._enough_us or steps >= _MOST_BLOCK_STEPS:
+                self._end_block()
+        elif self._block_us >= _LONG_BLOCK_US and steps >= _BLOCK_STEPS // 4:
             self._end_block()
         return lost_us
 
@@ -62,7 +63,7 @@ class PaceSeries:
         usual_us, ahead_us = self.usual_us or us, self._ahead_us
         if self._is_asynchronous:
             self._ahead_us = min(max(ahead_us + usual_us - us, 0), _MOST_STEPS_AHEAD * usual_us)
-        return us - ahead_us - usual_us if us - ahead_us > self.long_step_us() else 0
+        return us - ahead_us - usual_us if us - ahead_us > self.long_step_us else 0
 
     def _as_stretch(self, block: list[float]) -> Stretch:
         typical_us = statistics.fmean(block) if self._is_asynchronous else statistics.median(block)
@@ -72,7 +73,7 @@ class PaceSeries:
         block = self._as_stretch(self._block)
         self._block, self._block_us = [], 0.0
         self._recent_us.append(block.typical_us)
-        self.usual_us = statistics.median(self._recent_us)
+        self._set_usual(statistics.median(self._recent_us))
         self._compare_with_early_pace(block)
         if 0 < self._blocks_in_last < self._blocks_per_stretch:
             self.stretches[-1], self._blocks_in_last = _joined(self.stretches[-1], block), self._blocks_in_last + 1

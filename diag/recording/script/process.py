@@ -107,7 +107,7 @@ class WatchedProcess:
         elif self.pulse.steps_of_any_kind:
             self.run.restart(serves=False)
         self.clock.forget_steps()
-        self.clock.log.steps, self._thread.step = steps_before, None
+        self.clock.log.steps, self._thread.step, self._thread.was_measured = steps_before, None, True
         self.run.evidence.environment["step"] = words
         return None
 
@@ -127,7 +127,14 @@ class WatchedProcess:
             self.clock.forget_steps()
 
     def loop_step(self, kind: str, is_extra: bool) -> None:
-        """One step ends, and the next begins."""
+        """One step ends, and the next begins. Most of a job's steps need only the clock, and must cost little."""
+        thread, first = self._thread, self.recordings.first
+        has_more_to_do = thread.was_measured or self._wanted_trace or self._stopper or self._loop_at is None
+        if first and not has_more_to_do and threading.get_ident() in self.stepping:
+            if self.clock.end_step(thread.step, kind, is_extra, first.evidence) and self.settings.following.watch:
+                self._wanted_trace = "slowdown"
+            thread.step = self.clock.begin_step(is_clocked=True)
+            return
         self._end_step(kind, is_extra, has_overlapped=False)
         if self._loop_at is None:
             self._loop_at = locations.users_stack()

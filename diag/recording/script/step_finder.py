@@ -185,7 +185,9 @@ class StepFinder:
 
     def on_optimizer_step(self, optimizer: Any) -> None:
         self.trains, process = True, self._process
-        if not self.has_optimizer or (process.serving and not self._has_turned_to_training(process.serving)):
+        if self.wanted not in (None, "optimizer") or (
+            process.serving and not self._has_turned_to_training(process.serving)
+        ):
             return
         if self._is_capturing():
             self._captured_a_step = True
