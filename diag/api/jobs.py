@@ -155,7 +155,7 @@ class _ReportsOnTheWay:
 
     def on_standstill(self) -> bool:
         """Another rank may be at work, so each that is running must have been looked at, by its own diag."""
-        running = [channel.parent for channel in self._folder.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.CONTROL}")]
+        running = control.folders_with_channel(self._folder)
         deadline = time.monotonic() + _ANSWER_WAIT_S
         while rank_and_world() and not all(map(self._has_been_seen, running)):
             if time.monotonic() > deadline:
@@ -199,7 +199,7 @@ def trigger(run: Path) -> str:
     """Asks each process of a running job to trace its next steps. Returns what came of that, in words."""
     if not (run / store.MANIFEST).is_file():
         raise DiagError(f"{run} is not a run folder. Give the one that `diag run` writes to.")
-    folders = [channel.parent for channel in run.glob(f"{store.EVIDENCE_FOLDERS}/*/{store.CONTROL}")]
+    folders = control.folders_with_channel(run)
     pulses = {folder: store.load(folder / store.CLOCK, ClockLog).pulse for folder in folders}
     if not (running := [folder for folder, pulse in pulses.items() if not pulse.has_ended]):
         raise DiagError(f"No process in {run} is running steps. The job has ended, or has not reached its first step.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
-from diag.store import CONTROL
+from diag.store import CONTROL, EVIDENCE_FOLDERS
 
 SNAPSHOT = "snapshot.json"  # the answer to a request for stacks
 
@@ -18,6 +18,10 @@ class Request(Enum):
 
 def open_channel(evidence_folder: Path) -> None:
     (evidence_folder / CONTROL).mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def folders_with_channel(run: Path) -> list[Path]:
+    return [channel.parent for channel in run.glob(f"{EVIDENCE_FOLDERS}/*/{CONTROL}")]
 
 
 def send(evidence_folder: Path, request: Request) -> None:

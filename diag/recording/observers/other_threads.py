@@ -62,3 +62,10 @@ def _cpu_seconds() -> dict[int, float]:
         used = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
         return {thread.ident or 0: used.get(thread.native_id or 0, 0) for thread in threading.enumerate()}
     return {}
+
+
+def users_path(stack: Stack) -> tuple[tuple[str, int], ...]:
+    """The user's files and lines, outermost first."""
+    return tuple(
+        (code.co_filename, line or 0) for code, line in reversed(stack) if locations.is_users(code.co_filename)
+    )

@@ -13,7 +13,7 @@ from diag.evidence import Evidence, Stall
 from diag.job_evidence import ClockLog, Pauses, Pulse
 from diag.recording import locations
 from diag.recording.instruments.call_kinds import EVAL, TRAIN
-from diag.recording.observers.other_threads import Stack, stack_of
+from diag.recording.observers.other_threads import Stack, stack_of, users_path
 from diag.recording.observers.stack_samples import as_sample, name_built_in_calls
 from diag.recording.script.pace_series import PaceSeries
 
@@ -118,7 +118,7 @@ class Clock:
         if is_long:
             step.samples = step.samples or _Samples()
             step.samples.add(stack)
-        elif (path := _users_path(stack)) and (path[-1] in self._lines or len(self._lines) < MAX_LINES):
+        elif (path := users_path(stack)) and (path[-1] in self._lines or len(self._lines) < MAX_LINES):
             self._lines.setdefault(path[-1], stack)
             self._line_samples.append((self.log.steps, path[-1]))
             if len(self._line_samples) >= MAX_LINE_SAMPLES:
@@ -154,7 +154,7 @@ class Clock:
         return self._series.get(kind)
 
     def _add_pause(self, stacks: list[Stack], lost_us: float) -> None:
-        paths = [_users_path(stack) for stack in stacks]
+        paths = [users_path(stack) for stack in stacks]
         shared = Counter(path[:depth] for path in paths for depth in range(1, len(path) + 1))
         path = max((path for path, n in shared.items() if n >= _MOST_SAMPLES * len(paths)), key=len, default=())
         if path not in self._pauses and len(self._pauses) >= MAX_PAUSES:
@@ -177,13 +177,6 @@ def _share_out(count: int, total_us: float, pauses: list[Pauses]) -> None:
     for each in similar:
         share = each.count / sampled
         each.count, each.lost_us = each.count + round(share * count), each.lost_us + share * total_us
-
-
-def _users_path(stack: Stack) -> tuple[Line, ...]:
-    """Outermost first."""
-    return tuple(
-        (code.co_filename, line or 0) for code, line in reversed(stack) if locations.is_users(code.co_filename)
-    )
 
 
 def _without_inner_lines(stack: Stack, count: int) -> Stack:

@@ -54,8 +54,9 @@ class Reporter:
         process.look_after()
         wait_s = min(max(_SHARE_OF_ELAPSED * (now_s - self._began_s), _SAVE_EVERY_S), _SAVE_AT_LEAST_EVERY_S)
         wait_s = min(wait_s, (process.settings.following.hang_after_s or 3 * wait_s) / 3)
-        state, state_before, self._listened = self._state(), self._listened, self._state()
-        wait_s /= 10 if state == state_before else 1  # a server that has gone idle may be killed next
+        state = self._state()
+        wait_s /= 10 if state == self._listened else 1  # a server that has gone idle may be killed next
+        self._listened = state
         if state != self._saved and (now_s - self._saved_s > wait_s or state[:1] != self._saved[:1]):
             if not process.settings.is_job_running():  # this process has outlived diag
                 return None

@@ -12,7 +12,7 @@ from diag.job_evidence import Snapshot
 from diag.privacy import redact
 from diag.recording import locations
 from diag.recording.observers.collectives import has_unfinished_work, process_groups
-from diag.recording.observers.other_threads import Stack, stack_of, stacks_now
+from diag.recording.observers.other_threads import Stack, stack_of, stacks_now, users_path
 from diag.results import ThreadStack
 
 _NETWORK = ("/socket.py", "/ssl.py", "/http/client.py")
@@ -45,9 +45,7 @@ def take_snapshot(stepping: set[int], may_ask_device: bool) -> Snapshot:
 
 def is_in_loop_of(step_at: locations.Frames, thread: int) -> bool:
     """Whether the thread is still inside a loop of the user's around that step, and is not asking them for input."""
-    now = [(code.co_filename, line or 0) for code, line in stack_of(thread) if locations.is_users(code.co_filename)][
-        ::-1
-    ]
+    now = list(users_path(stack_of(thread)))
     called = (node.func for node in locations.syntax_at(locations.locate(now)) if isinstance(node, ast.Call))
     if any(getattr(function, "id", "") == "input" for function in called):
         return False
